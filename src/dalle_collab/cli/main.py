@@ -1,0 +1,101 @@
+"""The four entry points."""
+
+import logging
+import os
+import pkgutil
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+from types import FrameType
+
+from dalle_collab.cli.command import Command, parse_flags
+from dalle_collab.config import sources
+from dalle_collab.errors import UserError
+
+COMMANDS = {
+    "dalle-train": "train:Train",
+    "dalle-aux": "auxiliary:Auxiliary",
+    "dalle-monitor": "monitor:Monitor",
+    "dalle-collab demo": "demo:Demo",
+    "dalle-collab prepare": "prepare:Prepare",
+    "dalle-collab init": "organiser:Init",
+    "dalle-collab invite": "organiser:Invite",
+    "dalle-collab ban": "organiser:Ban",
+    "dalle-collab rollback": "organiser:Rollback",
+    "dalle-collab doctor": "doctor:Doctor",
+    "dalle-collab generate": "generate:Generate",
+    "dalle-collab evaluate": "evaluate:Evaluate",
+    "dalle-collab import": "interchange:Import",
+    "dalle-collab export": "interchange:Export",
+}
+SECONDS_TO_STOP = 4.0
+
+
+def train() -> None:
+    sys.exit(main("dalle-train", sys.argv[1:]))
+
+
+def auxiliary() -> None:
+    sys.exit(main("dalle-aux", sys.argv[1:]))
+
+
+def monitor() -> None:
+    sys.exit(main("dalle-monitor", sys.argv[1:]))
+
+
+def collab() -> None:
+    name = " ".join(["dalle-collab", *sys.argv[1:2]])
+    if name in COMMANDS:
+        sys.exit(main(name, sys.argv[2:]))
+    print("usage: dalle-collab COMMAND [--help]\n")
+    for other, command in _commands().items():
+        if verb := other.partition(" ")[2]:
+            print(f"  {verb:<10}{(command.__doc__ or '').splitlines()[0]}")
+    sys.exit(0 if sys.argv[1:] in (["--help"], ["-h"]) else 2)
+
+
+def main(name: str, arguments: Sequence[str]) -> int:
+    """Run one command, and return its exit status."""
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("dalle_collab").setLevel(os.environ.get("DALLE_LOG_LEVEL", "INFO"))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    try:
+        parse(name, arguments).run()
+    except (UserError, OSError) as error:
+        print(f"{name}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as interrupt:
+        return 128 + interrupt.args[0]
+    return 0
+
+
+def parse(name: str, arguments: Sequence[str]) -> Command:
+    commands = _commands()
+    command = commands[name]
+    values = sources.from_environment(command) | parse_flags(name, command, arguments, commands)
+    if "config" in values:
+        known = {setting for other in commands.values() for setting in sources.leaf_fields(other)}
+        values = sources.from_file(values["config"], known) | values
+    return sources.build(command, values)
+
+
+def _commands() -> dict[str, type[Command]]:
+    found = {}
+    for name, place in COMMANDS.items():
+        try:
+            found[name] = pkgutil.resolve_name(f"dalle_collab.cli.{place}")
+        except (ModuleNotFoundError, AttributeError):
+            continue
+    return found
+
+
+def _interrupt(number: int, _: FrameType | None) -> None:
+    """Unwind the main thread so that it cleans up, and exit regardless if that takes too long."""
+    for handled in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(handled, lambda *_: None)
+    deadline = threading.Timer(SECONDS_TO_STOP, os._exit, [128 + number])
+    deadline.daemon = True
+    deadline.start()
+    raise KeyboardInterrupt(number)

@@ -1,0 +1,1 @@
+"""Settings: plain data, checked on the way in. Nothing here imports torch."""

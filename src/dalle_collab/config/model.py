@@ -1,0 +1,46 @@
+"""The shape of the model. The defaults are the `paper` preset."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from dalle_collab.config.base import Settings
+
+AttentionKind = Literal["full", "axial_row", "axial_col", "conv_like"]
+
+
+class ModelSettings(Settings):
+    depth: int = Field(64, ge=1, le=1024)
+    """Layers."""
+    dim: int = Field(1024, ge=4, le=16384, multiple_of=4)
+    """Channels of each residual stream."""
+    heads: int = Field(16, ge=1, le=256)
+    """Attention heads."""
+    dim_head: int = Field(64, ge=6, le=512)
+    """Channels of each head."""
+    text_seq_length: int = Field(256, ge=1, le=4096)
+    """Text tokens a sample. Longer captions are cut."""
+    vocab_size: int = Field(32100, ge=1, le=2**20)
+    """Text ids. A run takes this from its tokenizer."""
+    grid_size: int = Field(32, ge=1, le=128)
+    """Image codes along each side. A run takes this from its data."""
+    codebook_size: int = Field(8192, ge=1, le=2**18)
+    """Distinct image codes. A run takes this from its data."""
+    attention_kinds: tuple[AttentionKind, ...] = Field(
+        ("axial_row", "axial_col", "axial_row", "axial_row"), min_length=1
+    )
+    """The layers' attention kinds, cycled over the depth."""
+    attention_ids: tuple[int, ...] = Field((0, 1, 2, 3), min_length=1)
+    """Layers with equal ids share attention weights. Cycled over the depth."""
+    feed_forward_ids: tuple[int, ...] = Field((0, 1, 2, 3), min_length=1)
+    """Layers with equal ids share feed-forward weights. Cycled over the depth."""
+    final_attention: AttentionKind | None = "conv_like"
+    """If set, the last layer leaves the cycles: it has this kind, and weights of its own."""
+    conv_window: Literal["centred", "corner"] = "centred"
+    """Where a position sits in its conv_like window."""
+
+    @model_validator(mode="after")
+    def _check_ids(self) -> Self:
+        if min(self.attention_ids + self.feed_forward_ids) < 0:
+            raise ValueError("attention_ids and feed_forward_ids cannot be negative")
+        return self

@@ -1,0 +1,89 @@
+"""Run settings: what must be equal on all peers. They are data only, never code or import paths."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from dalle_collab.config.base import Settings
+from dalle_collab.config.model import ModelSettings
+
+DEMO_DATA = "demo"
+TOKENIZER_OF_DATA = "data"
+
+WireBits = Annotated[Literal[2, 4, 8, 32], BeforeValidator(int)]
+
+
+class InputSettings(Settings):
+    """Where the run's inputs are. Peers may differ here, as long as the content is the same."""
+
+    data: str | None = None
+    """Prepared shards: a folder, an http(s)://, hf:// or s3:// address, or "demo" for the built-in pictures."""
+    tokenizer_path: str = "google-t5/t5-small"
+    """A transformers tokenizer, by Hub id or folder, or "data" for the one that `prepare` fitted to the captions."""
+    codec: str | None = None
+    """The codec of data in the 2021 layout. Prepared shards carry their own."""
+    initial_weights: str | None = None
+    """A checkpoint folder or Hub id whose weights the run starts from."""
+
+
+class OptimizerSettings(Settings):
+    learning_rate: float = Field(0.0025, gt=0)
+    """The learning rate at the end of warm-up."""
+    adam_beta1: float = Field(0.9, ge=0, lt=1)
+    """Decay of LAMB's first moment."""
+    adam_beta2: float = Field(0.96, ge=0, lt=1)
+    """Decay of LAMB's second moment."""
+    adam_epsilon: float = Field(1e-6, gt=0)
+    """Added to the root of the second moment."""
+    weight_decay: float = Field(0.045, ge=0)
+    """Decay of matrices. Biases, norm gains and layer scales get none."""
+    max_grad_norm: float = Field(4.0, gt=0)
+    """The averaged gradient is clipped to this norm."""
+    clamp_value: float = Field(10_000.0, gt=0)
+    """The most that a tensor's norm counts for in its trust ratio."""
+    warmup_steps: int = Field(3125, ge=0)
+    """Steps of linear warm-up."""
+    total_steps: int = Field(31_250, ge=1, le=10**9)
+    """The run ends at this step, when the learning rate has decayed to zero."""
+
+    def learning_rate_at(self, step: int) -> float:
+        """The rate of the update that leads to `step`, counted from 1."""
+        if step <= self.warmup_steps:
+            return self.learning_rate * step / self.warmup_steps
+        return self.learning_rate * max(0, self.total_steps - step + 1) / max(1, self.total_steps - self.warmup_steps)
+
+
+class AveragingSettings(Settings):
+    target_batch_size: int = Field(4096, ge=1, le=2**24)
+    """Samples that the swarm gathers for each step."""
+    wire_bits: WireBits = 4
+    """Bits a gradient element on the wire. 32 is uncompressed."""
+    overlap: bool = True
+    """Keep computing while gradients travel. Such samples are applied one step late."""
+    reducers: Literal["reachable", "auxiliary"] = "reachable"
+    """Who may reduce: any fast, reachable peer, or only the organiser's auxiliary peers."""
+    aggregation: Literal["robust", "mean"] = "robust"
+    """Whether reducers leave out contributions that are far from the others."""
+    matchmaking_time: float = Field(15.0, gt=0, le=600)
+    """Seconds that a forming round waits for missing peers."""
+    allreduce_timeout: float = Field(20.0, gt=0, le=3600)
+    """Seconds of silence after which a peer is given up on within a round."""
+    averaging_timeout: float | None = Field(None, gt=0)
+    """Seconds that a whole round may take. By default this follows from the model's size and the measured bandwidth."""
+    heartbeat_period: float = Field(3.0, ge=0.05, le=60)
+    """Seconds between a peer's progress records."""
+
+
+class RunSettings(Settings):
+    experiment_prefix: str = Field("dalle", pattern=r"^[\w.-]{1,64}$")
+    """The run's name, which keeps its records apart from other runs' in the DHT."""
+    model: ModelSettings = ModelSettings()
+    inputs: InputSettings = InputSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    averaging: AveragingSettings = AveragingSettings()
+
+    @model_validator(mode="after")
+    def _check_timeouts(self) -> Self:
+        if self.averaging.allreduce_timeout <= self.averaging.heartbeat_period:
+            raise ValueError("allreduce_timeout must be longer than heartbeat_period")
+        return self

@@ -1,0 +1,15 @@
+"""Errors that a command shows as one line, without a traceback."""
+
+from pydantic import ValidationError
+
+
+class UserError(Exception):
+    """Something the user can put right. The message names the cause and, where there is one, the remedy."""
+
+
+def first_problem(error: ValidationError) -> str:
+    """A validation error as one line: the field, then what is wrong with it."""
+    problem = error.errors()[0]
+    names = [part for part in problem["loc"] if isinstance(part, str)]
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{names[-1]}: {message}" if names else message

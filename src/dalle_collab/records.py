@@ -1,0 +1,147 @@
+"""What peers say about themselves in the DHT. Each record is signed by its author, and checked against these schemas."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from dalle_collab.config.run import RunSettings
+
+LINEAGE_LENGTH = 8
+REPORTS_KEPT = 16
+MAX_CLAIMS = 64
+MAX_PICTURE_BYTES = 256 * 1024
+
+Count = Annotated[int, Field(ge=0, lt=2**53)]
+Rate = Annotated[float, Field(ge=0, le=1e12)]
+Loss = Annotated[float, Field(ge=0, le=1e4)]
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+Label = Annotated[str, Field(max_length=64)]
+
+Role = Literal["trainer", "auxiliary", "monitor"]
+Activity = Literal["syncing", "training", "serving", "paused", "leaving", "finished", "halted"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class Head(Record):
+    """Names one state of the model and its optimizer."""
+
+    generation: Count
+    """How many times the run has been rolled back."""
+    step: Count
+    samples: Count
+    """Samples applied since step 0."""
+    digest: Digest
+
+
+class Status(Record):
+    """A peer's heartbeat."""
+
+    role: Role
+    activity: Activity
+    device: Label
+    fingerprint: Digest
+    head: Head
+    lineage: Annotated[tuple[Digest, ...], Field(max_length=LINEAGE_LENGTH)] = ()
+    """The digests before `head`, latest first."""
+    reachable: bool = False
+    bandwidth: Rate = 0.0
+    """Measured upload speed in bytes a second, or 0 before the first round."""
+    pending_samples: Count = 0
+    samples_per_second: Rate = 0.0
+    claims: Annotated[tuple[tuple[Count, Count], ...], Field(max_length=MAX_CLAIMS)] = ()
+    """The positions in the data that this peer is working on."""
+
+
+class StepReport(Record):
+    """One trainer's work that counted toward one step, and what it saw of that round."""
+
+    generation: Count
+    step: Count
+    digest: Digest
+    """Of the state that the step led to."""
+    samples: Annotated[int, Field(ge=1, le=2**26)]
+    loss: Loss
+    """The mean over this trainer's samples."""
+    samples_per_second: Rate
+    round_samples: Count
+    round_peers: Count
+    round_seconds: Rate
+    round_attempts: Count
+
+
+class Metrics(Record):
+    """A trainer's latest reports, oldest first, so that a slow reader misses none."""
+
+    reports: Annotated[tuple[StepReport, ...], Field(max_length=REPORTS_KEPT)]
+
+
+class Scores(Record):
+    """A model's figures on one split."""
+
+    samples: Count
+    loss: Loss
+    text_loss: Loss
+    image_loss: Loss
+    text_accuracy: Annotated[float, Field(ge=0, le=1)]
+    image_accuracy: Annotated[float, Field(ge=0, le=1)]
+
+
+class Evaluation(Record):
+    generation: Count
+    step: Count
+    scores: Scores
+    prompts: Annotated[tuple[Annotated[str, Field(max_length=256)], ...], Field(max_length=64)] = ()
+    picture: Annotated[bytes, Field(max_length=MAX_PICTURE_BYTES)] = b""
+    """The prompts' pictures, as one captioned JPEG or PNG sheet."""
+
+
+class Offence(Record):
+    """A contributor whose work was left out of rounds, with the evidence."""
+
+    peer: Label
+    name: Label
+    rounds: Count
+    last_step: Count
+    evidence: Annotated[str, Field(max_length=256)]
+    excluded: bool
+
+
+class Notice(Record):
+    """What an auxiliary peer tells everyone about the run."""
+
+    settings: RunSettings
+    """Without the inputs' locations."""
+    fingerprint: Digest
+    offences: Annotated[tuple[Offence, ...], Field(max_length=256)] = ()
+    halted: Annotated[str, Field(max_length=512)] | None = None
+    """Why the run stopped itself, if it did."""
+
+
+@dataclass(frozen=True)
+class Author:
+    """Who signed a record, as their pass says."""
+
+    peer: str
+    invite: str
+    """Votes, bans and credit attach to this. In an open run it is the peer's id."""
+    name: str
+    role: Role
+    allowance: int | None = None
+    """The most samples that the invite may claim in a step, if the organiser set it."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One reading of the swarm. It holds only records whose signature, schema and pass were good."""
+
+    time: float
+    head: Head | None = None
+    """The state that the swarm agrees on."""
+    notice: Notice | None = None
+    statuses: dict[Author, Status] = field(default_factory=dict)
+    metrics: dict[Author, Metrics] = field(default_factory=dict)
+    evaluations: dict[Author, Evaluation] = field(default_factory=dict)
