@@ -1,0 +1,104 @@
+"""Captions to text ids."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
+
+from dalle_collab.config.peer import default_cache_dir
+from dalle_collab.errors import UserError
+from dalle_collab.files import staged
+
+FORMAT_VERSION = 1
+DEFINITION_NAME, DETAILS_NAME = "tokenizer.json", "dalle_tokenizer.json"
+MAX_CHARACTERS_A_TOKEN = 32
+
+
+class Tokenizer:
+    """A `tokenizers` definition and the id that pads, in a folder that needs nothing else."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            details = json.loads((folder / DETAILS_NAME).read_bytes())
+            if details["format_version"] != FORMAT_VERSION:
+                raise ValueError(f"its format is not version {FORMAT_VERSION}; upgrade dalle-collab")
+            definition = (folder / DEFINITION_NAME).read_bytes()
+            self._backend = tokenizers.Tokenizer.from_buffer(definition)
+            self.vocab_size: int = max(self._backend.get_vocab().values()) + 1
+            self.end_id = range(self.vocab_size)[details["end_id"]]
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise UserError(f"the tokenizer in {folder} cannot be used: {error}") from error
+        self._backend.encode_special_tokens = True  # "</s>" in a caption is text
+        self.folder = folder
+        self.digest = _digest(definition, self.end_id)
+
+    @classmethod
+    def load(cls, hub_id_or_folder: str | Path, cache_dir: Path | None = None) -> Self:
+        """Read a folder that this class wrote, or convert a transformers tokenizer and keep it in `cache_dir`."""
+        folder = Path(hub_id_or_folder).expanduser()
+        if (folder / DETAILS_NAME).is_file():
+            return cls(folder)
+        definition, end_id = _from_transformers(str(folder if folder.is_dir() else hub_id_or_folder))
+        root = Path(cache_dir or default_cache_dir()) / "tokenizers"
+        return cls(_save(root / _digest(definition, end_id), definition, end_id))
+
+    @classmethod
+    def fit(cls, captions: Iterable[str], vocab_size: int, folder: Path) -> Self:
+        """A lower-case, byte-level BPE, so that no prompt has an unknown character. As in T5, id 1 pads."""
+        backend = tokenizers.Tokenizer(models.BPE())
+        backend.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+        backend.decoder = decoders.ByteLevel()
+        trainer = trainers.BpeTrainer(
+            vocab_size=vocab_size,
+            min_frequency=2,
+            special_tokens=["<pad>", "</s>"],
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        backend.train_from_iterator(captions, trainer)
+        return cls(_save(folder, backend.to_str().encode(), backend.token_to_id("</s>")))
+
+    def encode(self, captions: Sequence[str], length: int) -> np.ndarray:
+        """Ids without special tokens, cut at `length` and padded with the end id."""
+        ids = np.full((len(captions), length), self.end_id, np.int64)
+        for row, caption in zip(ids, captions, strict=True):
+            # One at a time: the batch call starts a thread for every core, which a later fork cannot inherit.
+            tokens = self._backend.encode(caption[: length * MAX_CHARACTERS_A_TOKEN], add_special_tokens=False).ids
+            row[: len(tokens)] = tokens[:length]
+        return ids
+
+
+def _digest(definition: bytes, end_id: int) -> str:
+    return hashlib.sha256(b"%d:%b" % (end_id, definition)).hexdigest()
+
+
+def _save(folder: Path, definition: bytes, end_id: int) -> Path:
+    details = json.dumps({"format_version": FORMAT_VERSION, "end_id": end_id}).encode()
+    for name, content in ((DEFINITION_NAME, definition), (DETAILS_NAME, details)):
+        with staged(folder / name) as draft:
+            draft.write_bytes(content)
+    return folder
+
+
+def _from_transformers(name: str) -> tuple[bytes, int]:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        raise UserError(f"cannot load the tokenizer {name}: {str(error).strip().splitlines()[0]}") from error
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        raise UserError(f"the tokenizer {name} exists only as Python code, which a checkpoint cannot carry")
+    ends = [id_ for id_ in (tokenizer.eos_token_id, tokenizer.sep_token_id, tokenizer.pad_token_id) if id_ is not None]
+    if not ends:
+        raise UserError(f"the tokenizer {name} has no end, separator or padding token to pad captions with")
+    backend.no_padding()
+    backend.no_truncation()
+    return backend.to_str().encode(), ends[0]
