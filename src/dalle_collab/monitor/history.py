@@ -1,0 +1,155 @@
+"""What the monitor remembers across restarts: every step, every evaluation, and each contributor's total."""
+
+import math
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, Literal, TypeVar
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from dalle_collab.config.run import RunSettings
+from dalle_collab.errors import UserError, first_problem
+from dalle_collab.files import staged
+from dalle_collab.monitor.branch import Place
+from dalle_collab.monitor.tally import Counted, Step
+from dalle_collab.records import Evaluation, Head, Notice, Scores
+
+PICTURE_SUFFIXES = {b"\xff\xd8\xff": ".jpg", b"\x89PNG\r\n\x1a\n": ".png"}
+LINE_START = b'{"step":'
+
+Line = TypeVar("Line")
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """A line of evaluations.jsonl."""
+
+    step: int
+    generation: int
+    scores: Scores
+    prompts: tuple[str, ...]
+    picture: str | None
+    """A file in the pictures folder."""
+    steps_before: int
+    """How many steps the history held when this arrived."""
+
+    def figures(self) -> dict[str, float]:
+        losses = {"text": self.scores.text_loss, "image": self.scores.image_loss}
+        # The cap keeps a diverged model's perplexity finite.
+        return self.scores.model_dump() | {f"{of}_perplexity": math.exp(min(loss, 80)) for of, loss in losses.items()}
+
+
+class Contributor(BaseModel):
+    name: str
+    samples: int = 0
+    steps: int = 0
+
+
+class State(BaseModel):
+    format_version: Literal[1] = 1
+    run_id: str = Field(default_factory=lambda: secrets.token_hex(8))
+    fingerprint: str | None = None
+    settings: RunSettings | None = None
+    head: Head | None = None
+    contributors: dict[str, Contributor] = {}
+    """By invite."""
+    newest: list[Step] = []
+    """Saved here, with their credit, before they go to metrics.jsonl, so that a crash between the two loses neither."""
+
+
+class History:
+    def __init__(self, output_dir: Path) -> None:
+        self.folder = output_dir / "monitor"
+        self.pictures = self.folder / "pictures"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._state_path = self.folder / "state.json"
+        self.state = _read_state(self._state_path)
+        self._steps = _Journal(output_dir / "metrics.jsonl", Step)
+        self._evaluations = _Journal(self.folder / "evaluations.jsonl", Evaluated)
+        self.steps, self.evaluations = self._steps.lines, self._evaluations.lines
+        self._evaluated = {(one.generation, one.step) for one in self.evaluations}
+        self._steps.extend([step for step in self.state.newest if (step.generation, step.step) > (self.last or (0, 0))])
+        self._save()
+
+    @property
+    def last(self) -> Place | None:
+        return (self.steps[-1].generation, self.steps[-1].step) if self.steps else None
+
+    def belongs_to(self, notice: Notice) -> None:
+        if self.state.fingerprint not in (None, notice.fingerprint):
+            raise UserError(f"{self.folder.parent} holds the history of another run; choose another --output_dir")
+        self.state.fingerprint, self.state.settings = notice.fingerprint, notice.settings
+
+    def add_steps(self, counted: Sequence[Counted], head: Head | None) -> None:
+        if not counted:
+            return
+        for one in counted:
+            for invite, name in {author.invite: author.name for author in one.shares}.items():
+                self.state.contributors.setdefault(invite, Contributor(name=name)).steps += 1
+            for author, samples in one.shares.items():
+                self.state.contributors[author.invite].samples += samples
+        self.state.head, self.state.newest = head, [one.step for one in counted]
+        self._save()
+        self._steps.extend(self.state.newest)
+
+    def add_evaluation(self, evaluation: Evaluation) -> bool:
+        """False if that step has one already."""
+        generation, step, name = evaluation.generation, evaluation.step, None
+        if (generation, step) in self._evaluated:
+            return False
+        for magic, suffix in PICTURE_SUFFIXES.items():
+            if evaluation.picture.startswith(magic):
+                name = f"generation-{generation}-step-{step:06d}{suffix}"
+                with staged(self.pictures / name) as draft:
+                    draft.write_bytes(evaluation.picture)
+        line = Evaluated(step, generation, evaluation.scores, evaluation.prompts, name, len(self.steps))
+        self._evaluations.extend([line])
+        self._evaluated.add((generation, step))
+        return True
+
+    def in_order_of_arrival(self) -> list[Step | Evaluated]:
+        entries: list[Step | Evaluated] = list(self.steps)
+        for evaluated in reversed(self.evaluations):
+            entries.insert(evaluated.steps_before, evaluated)
+        return entries
+
+    def leaderboard(self) -> list[Contributor]:
+        return sorted(self.state.contributors.values(), key=lambda one: (-one.samples, one.name))
+
+    def _save(self) -> None:
+        with staged(self._state_path) as draft:
+            draft.write_text(self.state.model_dump_json(), encoding="utf-8")
+
+
+def _read_state(path: Path) -> State:
+    try:
+        return State.model_validate_json(path.read_bytes()) if path.exists() else State()
+    except ValidationError as error:
+        raise UserError(f"{path} is damaged, or from a newer version ({first_problem(error)})") from error
+
+
+class _Journal(Generic[Line]):
+    """A JSON Lines file that only grows."""
+
+    def __init__(self, path: Path, kind: type[Line]) -> None:
+        self._path, self._adapter = path, TypeAdapter(kind)
+        self.lines: list[Line] = []
+        with path.open("a+b") as file:
+            file.seek(0)
+            for number, line in enumerate(file, 1):
+                try:
+                    self.lines.append(self._adapter.validate_json(line))
+                    if not line.endswith(b"\n"):
+                        file.write(b"\n")
+                except ValidationError as error:
+                    if not line.endswith(b"\n") and LINE_START.startswith(line[: len(LINE_START)]):  # cut by a crash
+                        file.truncate(file.tell() - len(line))
+                    elif line.strip():
+                        raise UserError(f"{path}, line {number}: {first_problem(error)}; mend or remove it") from error
+
+    def extend(self, lines: Sequence[Line]) -> None:
+        with self._path.open("ab") as file:
+            file.write(b"".join(self._adapter.dump_json(line) + b"\n" for line in lines))
+        self.lines.extend(lines)

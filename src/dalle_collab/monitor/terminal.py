@@ -1,0 +1,39 @@
+"""The monitor's lines in the terminal."""
+
+import logging
+
+from dalle_collab.hooks import EvaluationEnded, Hook, RunEnded, RunStarted, StepEnded
+
+logger = logging.getLogger(__name__)
+
+
+class TerminalLog(Hook):
+    def __init__(self) -> None:
+        self._generation = 0
+
+    def before_run(self, event: RunStarted) -> None:
+        self._generation = event.generation
+        settings = event.settings
+        logger.info(
+            "Watching %s, at step %d of %d", settings.experiment_prefix, event.step, settings.optimizer.total_steps
+        )
+
+    def after_step(self, event: StepEnded) -> None:
+        if event.generation > self._generation:
+            self._generation = event.generation
+            logger.warning("The run was rolled back, and goes on as generation %d", event.generation)
+        logger.info(
+            "step %d  loss %.4f  peers %d  samples %d  %.1f samples/s",
+            *(event.step, event.loss, event.peers, event.samples, event.samples_per_second),
+        )
+
+    def after_evaluation(self, event: EvaluationEnded) -> None:
+        scores = event.evaluation.scores
+        logger.info(
+            "step %d  held-out loss %.4f (text %.4f, image %.4f)",
+            *(event.step, scores.loss, scores.text_loss, scores.image_loss),
+        )
+
+    def after_run(self, event: RunEnded) -> None:
+        if event.finished:
+            logger.info("The run has finished, at step %d", event.step)
