@@ -65,7 +65,7 @@ class StepEnded(Event):
     """The whole swarm's, in this step."""
     peers: int
     loss: float | None = None
-    """On a trainer, over its own samples, if any counted. On the monitor, over the swarm's."""
+    """The mean over the swarm's samples."""
     samples_per_second: float = 0.0
     """The trainer's own, or on the monitor the swarm's."""
     own_samples: int = 0

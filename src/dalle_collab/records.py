@@ -1,8 +1,9 @@
-"""What peers say about themselves in the DHT. Each record is signed by its author, and checked against these schemas."""
+"""What peers say in the DHT. Each record is signed by its author, and checked against these schemas."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
+import msgpack
 from pydantic import BaseModel, ConfigDict, Field
 
 from dalle_collab.config.run import RunSettings
@@ -24,6 +25,14 @@ Activity = Literal["syncing", "training", "serving", "paused", "leaving", "finis
 
 class Record(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    def to_bytes(self) -> bytes:
+        return msgpack.packb(self.model_dump())
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        """Raises ValueError for anything but a well-formed record of this kind."""
+        return cls.model_validate(msgpack.unpackb(data))
 
 
 class Head(Record):
@@ -54,6 +63,10 @@ class Status(Record):
     samples_per_second: Rate = 0.0
     claims: Annotated[tuple[tuple[Count, Count], ...], Field(max_length=MAX_CLAIMS)] = ()
     """The positions in the data that this peer is working on."""
+
+    @property
+    def history(self) -> tuple[str, ...]:
+        return (self.head.digest, *self.lineage)
 
 
 class StepReport(Record):
@@ -119,6 +132,8 @@ class Notice(Record):
     offences: Annotated[tuple[Offence, ...], Field(max_length=256)] = ()
     halted: Annotated[str, Field(max_length=512)] | None = None
     """Why the run stopped itself, if it did."""
+    orders: bytes | None = None
+    """The organiser's latest signed orders."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ A position counts rows from the start of the run: position `p` is row `p % size`
 shuffled order.
 """
 
+import itertools
 from collections.abc import Iterable
 
 Span = tuple[int, int]
@@ -37,3 +38,19 @@ def difference(spans: Iterable[Span], removed: Iterable[Span]) -> Spans:
 
 def count(spans: Iterable[Span]) -> int:
     return sum(stop - start for start, stop in spans)
+
+
+def take(spans: Iterable[Span], wanted: int) -> Spans:
+    """The first `wanted` positions, in the order given."""
+    taken = []
+    for start, stop in spans:
+        if wanted > 0:
+            taken.append((start, min(stop, start + wanted)))
+            wanted -= stop - start
+    return tuple(taken)
+
+
+def cover(spans: Spans, limit: int) -> Spans:
+    """At most `limit` spans that hold all of `spans`, by bridging the smallest gaps."""
+    gaps = sorted(((left[1], right[0]) for left, right in itertools.pairwise(spans)), key=lambda gap: gap[1] - gap[0])
+    return union(spans, gaps[: max(0, len(spans) - limit)])

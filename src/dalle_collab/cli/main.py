@@ -1,5 +1,6 @@
 """The four entry points."""
 
+import atexit
 import logging
 import os
 import pkgutil
@@ -7,7 +8,9 @@ import signal
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from types import FrameType
+from typing import NoReturn
 
 from dalle_collab.cli.command import Command, parse_flags
 from dalle_collab.config import sources
@@ -33,26 +36,36 @@ SECONDS_TO_STOP = 4.0
 
 
 def train() -> None:
-    sys.exit(main("dalle-train", sys.argv[1:]))
+    run_and_exit("dalle-train", sys.argv[1:])
 
 
 def auxiliary() -> None:
-    sys.exit(main("dalle-aux", sys.argv[1:]))
+    run_and_exit("dalle-aux", sys.argv[1:])
 
 
 def monitor() -> None:
-    sys.exit(main("dalle-monitor", sys.argv[1:]))
+    run_and_exit("dalle-monitor", sys.argv[1:])
 
 
 def collab() -> None:
     name = " ".join(["dalle-collab", *sys.argv[1:2]])
     if name in COMMANDS:
-        sys.exit(main(name, sys.argv[2:]))
+        run_and_exit(name, sys.argv[2:])
     print("usage: dalle-collab COMMAND [--help]\n")
     for other, command in _commands().items():
         if verb := other.partition(" ")[2]:
             print(f"  {verb:<10}{(command.__doc__ or '').splitlines()[0]}")
     sys.exit(0 if sys.argv[1:] in (["--help"], ["-h"]) else 2)
+
+
+def run_and_exit(name: str, arguments: Sequence[str]) -> NoReturn:
+    status = main(name, arguments)
+    _ignore_signals()
+    # Tearing the interpreter down takes seconds with torch loaded, and aborts if a daemon thread is inside it.
+    atexit._run_exitfuncs()
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)
 
 
 def main(name: str, arguments: Sequence[str]) -> int:
@@ -67,7 +80,7 @@ def main(name: str, arguments: Sequence[str]) -> int:
         print(f"{name}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt as interrupt:
-        return 128 + interrupt.args[0]
+        return 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT)
     return 0
 
 
@@ -93,9 +106,13 @@ def _commands() -> dict[str, type[Command]]:
 
 def _interrupt(number: int, _: FrameType | None) -> None:
     """Unwind the main thread so that it cleans up, and exit regardless if that takes too long."""
-    for handled in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(handled, lambda *_: None)
+    _ignore_signals()
     deadline = threading.Timer(SECONDS_TO_STOP, os._exit, [128 + number])
     deadline.daemon = True
     deadline.start()
     raise KeyboardInterrupt(number)
+
+
+def _ignore_signals() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)  # unlike SIG_IGN, a handler is not inherited by children

@@ -34,6 +34,10 @@ class PeerSettings(Settings):
     """Find the run's peers through the public IPFS network."""
     open_router_port: bool = False
     """Ask the router to forward a port, by UPnP or NAT-PMP."""
+    max_upload_mbps: float | None = Field(None, gt=0)
+    """The most that this peer uploads, in megabits a second."""
+    name: str = Field("", max_length=64)
+    """What others see this peer as, unless its invite is personal and names it."""
     identity_path: Path | None = None
     """This peer's private key, made if it is missing. By default it is kept in output_dir."""
     output_dir: Path = Path("outputs")
@@ -42,3 +46,32 @@ class PeerSettings(Settings):
     """Where downloads are kept."""
     hooks: tuple[str, ...] = ()
     """Your own hooks, each as module:Class."""
+
+    @property
+    def joins_a_swarm(self) -> bool:
+        """With no way to meet others, a trainer trains alone."""
+        return bool(self.join or self.initial_peers or self.host_maddrs or self.use_ipfs or not self.authorize)
+
+    def identity_of(self, role: str) -> Path:
+        return self.identity_path or self.output_dir / f"{role}.key"
+
+
+class ReplicaSettings(PeerSettings):
+    """What every peer that holds the model has."""
+
+    seed: int = 0
+    """Seeds the initial weights, if this peer is the one that starts the run."""
+    threads: int | None = Field(None, ge=1)
+    """CPU threads. By default, the cores that this process may use, up to 16."""
+    data_cache_gb: float = Field(10.0, gt=0)
+    """The most disk that downloaded shards take."""
+    statistics_expiration: float = Field(600.0, gt=0, le=900)
+    """Seconds for which this peer's metrics stay in the DHT."""
+    keep_checkpoints: int = Field(3, ge=1)
+    """The latest checkpoints to keep, beside the best one and the last good one."""
+    evaluation_interval: int | None = Field(100, ge=1)
+    """Steps between evaluations on the held-out split, or none."""
+    evaluation_samples: int = Field(512, ge=1)
+    """The most held-out samples that an evaluation reads."""
+    best_metric: Literal["loss", "text_loss", "image_loss", "text_accuracy", "image_accuracy"] = "loss"
+    """The held-out figure by which the best checkpoint is chosen."""

@@ -77,6 +77,8 @@ class AveragingSettings(Settings):
 class RunSettings(Settings):
     experiment_prefix: str = Field("dalle", pattern=r"^[\w.-]{1,64}$")
     """The run's name, which keeps its records apart from other runs' in the DHT."""
+    evaluator: str | None = Field(None, max_length=64)
+    """The name of a trainer that evaluates the model, in place of the auxiliary peers."""
     model: ModelSettings = ModelSettings()
     inputs: InputSettings = InputSettings()
     optimizer: OptimizerSettings = OptimizerSettings()

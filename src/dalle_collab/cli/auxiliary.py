@@ -1,0 +1,17 @@
+from dalle_collab.cli.command import Command
+from dalle_collab.config.auxiliary import AuxiliarySettings
+from dalle_collab.config.run import RunSettings
+
+
+class Auxiliary(Command):
+    """Serve a run: let peers in, help them to average, and keep checkpoints."""
+
+    config: str | None = None
+    """A preset (demo, small, paper) or a TOML file. A run folder makes this unnecessary."""
+    peer: AuxiliarySettings
+    shared: RunSettings
+
+    def run(self) -> None:
+        from dalle_collab.auxiliary.loop import serve
+
+        serve(self.shared, self.peer)

@@ -1,0 +1,17 @@
+from dalle_collab.cli.command import Command
+from dalle_collab.config.run import RunSettings
+from dalle_collab.config.trainer import TrainerSettings
+
+
+class Train(Command):
+    """Lend this machine to a run. With no run to join, train alone."""
+
+    config: str | None = None
+    """A preset (demo, small, paper) or a TOML file. An invite makes this unnecessary."""
+    peer: TrainerSettings
+    shared: RunSettings
+
+    def run(self) -> None:
+        from dalle_collab.trainer.loop import train
+
+        train(self.shared, self.peer)

@@ -1,0 +1,1 @@
+"""Starting peers as processes."""

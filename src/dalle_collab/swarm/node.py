@@ -1,0 +1,253 @@
+"""This process's place in the network: the libp2p daemon and a DHT node, on an event loop of their own.
+
+Everything runs in this process, so there is no fork, no shared memory, and no child but the daemon, which exits by
+itself when its parent does.
+"""
+
+import asyncio
+import concurrent.futures
+import fcntl
+import logging
+import socket
+import tempfile
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import uvloop
+from hivemind.dht.node import DHTNode
+from hivemind.dht.routing import DHTID
+from hivemind.p2p import P2PDaemonError, PeerID
+
+from dalle_collab.config.peer import PeerSettings
+from dalle_collab.errors import UserError
+from dalle_collab.swarm import addresses, greeting
+from dalle_collab.swarm.board import REPLICAS, Board, Inbox
+from dalle_collab.swarm.channel import CallFailed, Throttle
+from dalle_collab.swarm.overrides.transport import Transport
+from dalle_collab.swarm.tasks import Errands, first_of
+from dalle_collab.trust.passes import Gate
+
+log = logging.getLogger(__name__)
+
+_RECONNECT_PERIOD = 2.0
+
+Result = TypeVar("Result")
+
+
+class Node:
+    """A context manager. `apply` gets the chance to obtain a credential from a peer before the first guarded call."""
+
+    transport: Transport
+    dht: DHTNode
+    reachable: bool
+    addresses: list[str]
+    """Where others can find this peer."""
+    contacts: list[str]
+    """The peers that answered when this one joined."""
+
+    def __init__(
+        self,
+        settings: PeerSettings,
+        gate: Gate,
+        initial_peers: Sequence[str],
+        apply: Callable[[Transport, str], Awaitable[None]] | None = None,
+    ) -> None:
+        self.settings, self.gate, self.name = settings, gate, gate.identity.name
+        self.failure: concurrent.futures.Future[None] = concurrent.futures.Future()
+        """Holds the error that ended a vital background job."""
+        self._initial_peers, self._apply = addresses.by_peer(initial_peers), apply
+        self._initial_peers.pop(self.name, None)
+        self._book = addresses.AddressBook(settings.output_dir / f"{gate.role}.peers.json")
+        self._inbox, self._errands = Inbox(gate), Errands()
+        self._loop = uvloop.new_event_loop()
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as cleanup:
+            self._take_folder(cleanup)
+            sockets = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="dalle-")))
+            threading.Thread(target=self._loop.run_forever, name="swarm", daemon=True).start()
+            cleanup.callback(self._stop)
+            self.run(self._start(sockets))
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def board(self, run: str) -> Board:
+        return Board(self.dht, self._inbox, run)
+
+    def run(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
+        """Run a coroutine on the node's loop, from another thread, and wait for it."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    def soon(self, callback: Callable[..., object], *arguments: object) -> None:
+        self._loop.call_soon_threadsafe(callback, *arguments)
+
+    def keep_running(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """Start a job that this peer cannot do without. Its error surfaces through `failure`."""
+
+        def report(job: concurrent.futures.Future[None]) -> None:
+            if not job.cancelled() and job.exception() and not self.failure.done():
+                self.failure.set_exception(job.exception())
+
+        asyncio.run_coroutine_threadsafe(coroutine, self._loop).add_done_callback(report)
+
+    def check(self) -> None:
+        if self.failure.done():
+            self.failure.result()
+
+    def _take_folder(self, cleanup: ExitStack) -> None:
+        self.settings.output_dir.mkdir(parents=True, exist_ok=True)
+        lock = cleanup.enter_context((self.settings.output_dir / f"{self.gate.role}.lock").open("w"))
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"another {self.gate.role} is using {self.settings.output_dir}; give this one its own --output_dir"
+            ) from None
+
+    async def _start(self, sockets: Path) -> None:
+        settings = self.settings
+        client_mode = settings.client_mode or self.gate.role == "monitor"
+        if client_mode and not (self._initial_peers or settings.use_ipfs):
+            raise UserError("there is no run to connect to: pass --join INVITE or --initial_peers ADDRESS")
+        self.gate.identity.save(sockets / "identity")
+        try:
+            self.transport = await Transport.start(
+                self.gate,
+                Throttle(settings.max_upload_mbps and settings.max_upload_mbps * 1e6 / 8),
+                sockets,
+                identity_path=str(sockets / "identity"),
+                host_maddrs=None if client_mode else self._listen_on(),
+                announce_maddrs=[addresses.parse(address) for address in settings.announce_maddrs],
+                no_listen=client_mode,
+                dht_mode="client" if client_mode else "server",
+                nat_port_map=settings.open_router_port,
+                use_ipfs=settings.use_ipfs,
+                use_auto_relay=settings.use_ipfs,
+                auto_nat=settings.use_ipfs,
+                startup_timeout=60,
+            )
+        except (P2PDaemonError, ValueError) as error:
+            raise UserError(f"could not start networking: {error}") from error
+        self.addresses = [] if client_mode else [str(address) for address in await self.transport.get_visible_maddrs()]
+        self.reachable = await self._meet_the_run(client_mode)
+        self.dht = await DHTNode.create(
+            p2p=self.transport,
+            node_id=DHTID.generate(source=self.name),
+            num_replicas=REPLICAS,
+            client_mode=not self.reachable,
+            record_validator=self._inbox,
+            blacklist_time=_RECONNECT_PERIOD,
+            backoff_rate=1.0,
+        )
+        await greeting.serve_greetings(self.transport)
+        await asyncio.gather(*(self.dht.protocol.call_ping(PeerID.from_base58(peer)) for peer in self.contacts))
+        await self.dht.find_nearest_nodes([self.dht.node_id])
+        self.keep_running(first_of(self._stay_connected(), self._watch_daemon()))
+
+    def _listen_on(self) -> list[str]:
+        settings = self.settings
+        unguarded = settings.authorize and self.gate.organiser is None
+        if unguarded and not all(addresses.is_loopback(addresses.parse(address)) for address in settings.host_maddrs):
+            raise UserError(
+                "a run without invites listens on loopback only; make one with dalle-collab init, "
+                "or pass --authorize False to let anyone in"
+            )
+        if settings.host_maddrs:
+            return [str(addresses.parse(address)) for address in settings.host_maddrs]
+        host, port = "127.0.0.1" if unguarded else "0.0.0.0", self._book.port
+        if announced := [endpoint for address in settings.announce_maddrs if (endpoint := addresses.tcp_port(address))]:
+            return [f"/ip4/{host}/tcp/{announced[0]}"]
+        try:
+            socket.create_server((host, port)).close()
+        except OSError:
+            port = 0
+        return [f"/ip4/{host}/tcp/{port}"]
+
+    async def _meet_the_run(self, client_mode: bool) -> bool:
+        """Greet the peers that this one knows of, and return whether others can reach it."""
+        known = self._book.peers | self._initial_peers
+        greetings = {peer: asyncio.create_task(self._greet(peer, known[peer], client_mode)) for peer in known}
+        waiting = set(greetings.values())
+        while waiting:  # once one peer has answered, the dead ones get only a moment more
+            answered = any(
+                not task.exception() and task.result() is not None for task in {*greetings.values()} - waiting
+            )
+            done, waiting = await asyncio.wait(
+                waiting, timeout=1.0 if answered else None, return_when="FIRST_COMPLETED"
+            )
+            if not done:
+                break
+        for task in waiting:
+            task.cancel()
+        finished = {peer: task for peer, task in greetings.items() if task not in waiting}
+        answers = {
+            p: task.result() for p, task in finished.items() if not task.exception() and task.result() is not None
+        }
+        self.contacts = sorted(answers, key=lambda peer: peer not in self._initial_peers)
+        if not answers:
+            for peer in self._initial_peers:
+                finished[peer].result()
+            if self._initial_peers and self.gate.role != "auxiliary":
+                places = ", ".join(address for peer in self._initial_peers.values() for address in peer)
+                raise UserError(
+                    f"no peer answers at {places}; check the address, that dalle-aux is running there, "
+                    "and that its port is open"
+                )
+        if self.settings.client_mode is False or (self.gate.role == "auxiliary" and not client_mode):
+            return True
+        return not client_mode and (not answers or bool(answers[self.contacts[0]]))
+
+    async def _greet(self, peer: str, places: list[str], client_mode: bool) -> bool | None:
+        """Whether `peer` can reach this one, or None if it does not answer."""
+        if not await self.transport.dial(peer, places):
+            return None
+        try:
+            await greeting.check_version_and_clock(self.transport, peer)
+            if self._apply and peer in self._initial_peers:
+                await self._apply(self.transport, peer)
+            return await greeting.ask_if_reachable(self.transport, peer, [] if client_mode else self.addresses)
+        except CallFailed as error:
+            log.debug("%s did not answer the greeting: %s", peer, error)
+            return None
+
+    async def _stay_connected(self) -> None:
+        """Keep trying the peers that have gone, so that a restarted peer or a healed partition is found again."""
+        table = self.dht.protocol.routing_table
+        port = next(filter(None, map(addresses.tcp_port, self.addresses)), 0)
+        while True:
+            connected = [info for info in await self.transport.list_peers() if info.peer_id in table]
+            self._book.remember(port, {info.peer_id.to_base58(): list(map(str, info.addrs)) for info in connected})
+            for peer, places in (self._book.peers | self._initial_peers).items():
+                if PeerID.from_base58(peer) not in table:
+                    self._errands.start(("reconnect", peer), self._reconnect(peer, places))
+            await asyncio.sleep(_RECONNECT_PERIOD)
+
+    async def _reconnect(self, peer: str, places: list[str]) -> None:
+        if await self.transport.dial(peer, places):
+            await self.dht.protocol.call_ping(PeerID.from_base58(peer))
+
+    async def _watch_daemon(self) -> None:
+        await self.transport.daemon_exited()
+        raise ConnectionError("the libp2p daemon has stopped")
+
+    def _stop(self) -> None:
+        async def unwind() -> None:
+            jobs = asyncio.all_tasks() - {asyncio.current_task()}
+            for job in jobs:
+                job.cancel()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1.0):
+                    if hasattr(self, "transport"):
+                        await self.transport.shutdown()
+                    await asyncio.gather(*jobs, return_exceptions=True)
+
+        self._loop.set_exception_handler(lambda *_: None)  # calls that were cut short have nothing to report
+        self.run(unwind())
+        self.soon(self._loop.stop)

@@ -1,0 +1,17 @@
+from dataclasses import dataclass
+
+from dalle_collab.records import Head
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One step of the whole swarm, as this peer saw it."""
+
+    head: Head
+    loss: float
+    samples: int
+    trainers: int
+    own_samples: int
+    """How many of the samples were this peer's."""
+    is_finite: bool
+    """Whether the weights still are."""

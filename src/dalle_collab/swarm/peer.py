@@ -1,0 +1,273 @@
+"""A peer's life in the swarm: catch up, wait for a round, average, step, and again. It runs on the node's loop."""
+
+import asyncio
+import logging
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+from dalle_collab import spans
+from dalle_collab.config.run import RunSettings
+from dalle_collab.records import LINEAGE_LENGTH, MAX_CLAIMS, REPORTS_KEPT, Activity, Head, Metrics, Status, StepReport
+from dalle_collab.swarm.arrival import check_arrival
+from dalle_collab.swarm.averager import Averager
+from dalle_collab.swarm.catch_up import CatchUp
+from dalle_collab.swarm.claims import Outlook
+from dalle_collab.swarm.conduct import Conduct
+from dalle_collab.swarm.donor import Donor
+from dalle_collab.swarm.handover import Handover, Training
+from dalle_collab.swarm.matchmaker import Matchmaker
+from dalle_collab.swarm.messages import Plan, Tally, Work
+from dalle_collab.swarm.node import Node
+from dalle_collab.swarm.outcome import Outcome
+from dalle_collab.swarm.replica import Replica
+from dalle_collab.swarm.roster import Roster
+from dalle_collab.swarm.round import RoundFailed, Update
+from dalle_collab.swarm.tasks import first_of
+
+log = logging.getLogger(__name__)
+
+_NORM_TOLERANCE = 1.5
+_HEARTBEATS_RESERVED = 4
+
+
+class Peer:
+    def __init__(
+        self,
+        node: Node,
+        run: RunSettings,
+        fingerprint: str,
+        replica: Replica,
+        training: Training | None,
+        reduces: bool = True,
+        statistics_expiration: float = 600.0,
+    ) -> None:
+        self.node, self.run, self.replica = node, run, replica
+        self._fingerprint, self._training, self._statistics_expiration = fingerprint, training, statistics_expiration
+        transport, averaging, folder = node.transport, run.averaging, node.settings.output_dir
+        transport.silence = averaging.allreduce_timeout
+        self.handover = training and Handover(replica, training.worker, training.claims)
+        self.roster = Roster(
+            node.board(run.experiment_prefix), node.gate, averaging, run.optimizer.total_steps, self.status
+        )
+        self.conduct = Conduct(averaging, node.gate)
+        self.averager = Averager(transport, self.roster, replica, self.conduct, averaging, self.handover)
+        self._matchmaker = Matchmaker(transport, self.roster, replica, self.conduct, averaging, reduces)
+        self._donor = Donor(replica, folder)
+        self._catch_up = CatchUp(transport, self.roster, replica, folder, self._apply)
+        self._reports: deque[StepReport] = deque(maxlen=REPORTS_KEPT)
+        self._round_started, self._attempts = time.monotonic(), 0
+        self._changing_state = asyncio.Lock()
+
+        # Shared with the thread that trains.
+        self.outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
+        self.stirred = threading.Event()
+        """Set whenever there is something for that thread to look at."""
+        self.is_synced = self.is_averaging = self.is_paused = self.is_leaving = False
+        self.halted: str | None = None
+
+    @property
+    def samples_per_second(self) -> float:
+        return self._training.speed.rate if self._training else 0.0
+
+    @property
+    def activity(self) -> Activity:
+        if self.is_leaving:
+            return "leaving"
+        if not self.is_synced:
+            return "syncing"
+        if self.halted:
+            return "halted"
+        if self.replica.head.step >= self.run.optimizer.total_steps:
+            return "finished"
+        return "paused" if self.is_paused else "training" if self._training else "serving"
+
+    def status(self) -> Status:
+        head, ancestors = self.replica.head, self.replica.progress.ancestors
+        return Status(
+            role=self.node.gate.role,
+            activity=self.activity,
+            device=self._training.device[:64] if self._training else "cpu",
+            fingerprint=self._fingerprint,
+            head=head,
+            lineage=ancestors[:LINEAGE_LENGTH],
+            reachable=self.node.reachable,
+            bandwidth=self.averager.bandwidth,
+            pending_samples=self.handover.pending_samples if self.handover else 0,
+            samples_per_second=self.samples_per_second if self.activity == "training" else 0.0,
+            claims=spans.cover(self._training.claims.held, MAX_CLAIMS) if self._training else (),
+        )
+
+    async def join(self) -> None:
+        await check_arrival(self.node, self.roster.board, self.run, self._fingerprint)
+        for service in (self.averager.open(), self._matchmaker.lobby.open(), self._donor.open(self.node.transport)):
+            await service
+        await self.roster.publish()
+        self.roster.refresh()
+        self.node.keep_running(first_of(self.roster.beat(), self.roster.listen(), self._follow_claims(), self._live()))
+
+    async def leave(self) -> None:
+        self.is_leaving = True
+        await asyncio.wait([self.roster.publish()], timeout=0.5)
+
+    async def linger(self) -> None:
+        """Stay until the others have the last step too, since they may need this peer's share of it."""
+        deadline, parents = time.monotonic() + self.run.averaging.allreduce_timeout, self.replica.progress.ancestors[:1]
+        await asyncio.sleep(self.roster.period)  # and until the last report has gone out
+        while time.monotonic() < deadline and any(s.head.digest in parents for s in self.roster.statuses.values()):
+            await self.roster.changed.wait(self.roster.period)
+
+    async def start_generation(self, restore: Callable[[], None]) -> None:
+        """Replace the state, between rounds, with one that the others will then download."""
+        async with self._changing_state:
+            await asyncio.to_thread(restore)
+            self._donor.forget()
+        self._announce()
+
+    async def _live(self) -> None:
+        while True:
+            agreed = self._behind()
+            if agreed:
+                await self._reach(agreed)
+                continue
+            self._set_synced(self.is_synced or self._has_met_the_run())
+            if self.activity in ("training", "serving", "paused"):
+                await self._take_part()
+            else:
+                await self.roster.changed.wait(self.roster.period)
+
+    def _behind(self) -> Head | None:
+        agreed = self.roster.agreed
+        return None if agreed is None or self.replica.descends_from(agreed.digest) else agreed
+
+    def _has_met_the_run(self) -> bool:
+        """A peer that joined through another never takes silence to mean that it should start a run of its own."""
+        return len(self.roster.statuses) > 1 or not self.node.contacts or self.node.gate.role == "auxiliary"
+
+    async def _reach(self, agreed: Head) -> None:
+        if await self._catch_up.replay(agreed):
+            return
+        await self.roster.changed.wait(self.roster.period)
+        if self._behind() != agreed and self.is_synced:
+            return  # a passing disagreement is not worth a download
+        self._set_synced(False)
+        async with self._changing_state:
+            if await self._catch_up.download(self._behind() or agreed):
+                self._donor.forget()
+                self._announce()
+
+    async def _take_part(self) -> None:
+        head = self.replica.head
+
+        async def overtaken() -> None:
+            while not self._behind() and self.replica.head == head and not self.halted:
+                await self.roster.changed.wait(self.roster.period)
+
+        if (group := await first_of(self._matchmaker.find_group(), overtaken())) is None:
+            return
+        if not self._attempts:
+            self._round_started = time.monotonic()
+        self._attempts += 1
+        self.is_averaging = True
+        try:
+            update = await self.averager.average(group, self.stirred.set)
+            try:
+                await self._apply(update)
+            except ImplausibleMean:
+                self.conduct.bad_reducers.add(reducer for reducer, _ in Plan.from_bytes(group.announcement).reducers)
+                raise
+        except RoundFailed as failure:
+            log.info("The round for step %d failed, and will be done again: %s", head.step + 1, failure)
+            self.roster.publish()
+        finally:
+            self.is_averaging = False
+            self.stirred.set()
+
+    async def _apply(self, update: Update) -> None:
+        tally = update.tally
+        async with self._changing_state:
+            if tally.parent != self.replica.head.digest:
+                raise RoundFailed("the run was rolled back")
+            if tally.counted:
+                await asyncio.to_thread(self._decode, update)
+            self.conduct.note(tally, self.roster.authors, self.replica.head.step + 1)
+            work = self.handover and self.handover.settle(tally, self.node.name)
+            if reason := tally.rejected.get(self.node.name):
+                log.warning("The swarm left this peer's gradient out: %s", reason)
+            if not tally.counted:
+                raise RoundFailed("too few samples arrived")
+            await asyncio.to_thread(self._step, update)
+        self._report(tally, work)
+        self._announce()
+
+    def _decode(self, update: Update) -> None:
+        gradient = self.replica.gradient.numpy()
+        self.replica.layout.decode(update.data, update.tally.round, gradient)
+        with np.errstate(all="ignore"):
+            norm = sum(float(gradient[c.values] @ gradient[c.values]) for c in self.replica.layout.chunks) ** 0.5
+        if not (0 < norm < float("inf") and 1 / _NORM_TOLERANCE <= update.tally.norm / norm <= _NORM_TOLERANCE):
+            raise ImplausibleMean(f"the mean's norm is {norm:.3g}, where the reducers said {update.tally.norm:.3g}")
+
+    def _step(self, update: Update) -> None:
+        self._donor.keep(update)
+        self.replica.step(update.tally.samples, update.tally.spans)
+
+    def _report(self, tally: Tally, work: Work | None) -> None:
+        head, counted = self.replica.head, tally.counted[self.node.name] if work else 0
+        self.outcomes.put(Outcome(head, tally.loss, tally.samples, len(tally.counted), counted, self.replica.is_finite))
+        if work:
+            self._reports.append(
+                StepReport(
+                    generation=head.generation,
+                    step=head.step,
+                    digest=head.digest,
+                    samples=counted,
+                    loss=work.loss,
+                    samples_per_second=self.samples_per_second,
+                    round_samples=tally.samples,
+                    round_peers=len(tally.counted),
+                    round_seconds=time.monotonic() - self._round_started,
+                    round_attempts=self._attempts,
+                )
+            )
+            self.roster.board.post(Metrics(reports=tuple(self._reports)), self._statistics_expiration)
+        self._attempts = 0
+
+    def _set_synced(self, is_synced: bool) -> None:
+        self.halted = self.roster.notice.halted if self.roster.notice else None
+        if is_synced != self.is_synced:
+            self._update_outlook()
+            self.is_synced = is_synced
+            self._announce()
+
+    def _announce(self) -> None:
+        self.roster.publish()
+        self.roster.refresh()
+        self.stirred.set()
+
+    async def _follow_claims(self) -> None:
+        while True:
+            self._update_outlook()
+            await self.roster.changed.wait()
+
+    def _update_outlook(self) -> None:
+        if self._training:
+            me, statuses = self.node.name, self.roster.statuses
+            trainers = sorted({me} | {peer for peer, status in statuses.items() if status.role == "trainer"})
+            claims = {peer: statuses[peer].claims for peer in trainers if peer != me}
+            self._training.claims.outlook = Outlook(
+                seen=self.replica.progress.seen,
+                senior=spans.union(*(held for peer, held in claims.items() if peer < me)),
+                junior=spans.union(*(held for peer, held in claims.items() if peer > me)),
+                rank=trainers.index(me),
+                trainers=len(trainers),
+                horizon=round(self.samples_per_second * self.roster.period * _HEARTBEATS_RESERVED),
+            )
+
+
+class ImplausibleMean(RoundFailed):
+    pass

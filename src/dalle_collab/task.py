@@ -1,0 +1,143 @@
+"""Puts the parts together. Each is built when it is first asked for, so a peer pays only for what it uses."""
+
+import os
+from contextlib import ExitStack
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+import torch
+from threadpoolctl import threadpool_limits
+
+from dalle_collab.checkpoint import Checkpoint
+from dalle_collab.config.peer import ReplicaSettings
+from dalle_collab.config.run import RunSettings
+from dalle_collab.data import Order, Reader, Tokenizer
+from dalle_collab.errors import UserError
+from dalle_collab.files import derive_seed
+from dalle_collab.inputs import Inputs
+from dalle_collab.model import Dalle
+from dalle_collab.optim import Lamb8bit
+from dalle_collab.records import Role
+from dalle_collab.swarm.claims import Claims
+from dalle_collab.swarm.handover import Training
+from dalle_collab.swarm.replica import Replica
+from dalle_collab.swarm.speed import Speed
+
+if TYPE_CHECKING:
+    from dalle_collab.swarm.joining import Membership
+    from dalle_collab.swarm.overrides.optimizer import SwarmOptimizer
+
+MAX_DEFAULT_THREADS = 16
+
+
+class TrainingTask:
+    """A context manager, which leaves the swarm on exit."""
+
+    def __init__(self, run: RunSettings, peer: ReplicaSettings, role: Role) -> None:
+        self._requested, self.peer, self.role = run, peer, role
+        self._cleanup = ExitStack()
+        self.speed = Speed()
+        self.threads = peer.threads or min(_usable_cores(), MAX_DEFAULT_THREADS)
+        torch.set_num_threads(self.threads)
+        threadpool_limits(self.threads)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    @property
+    def is_alone(self) -> bool:
+        return self.role == "trainer" and not self.peer.joins_a_swarm
+
+    @cached_property
+    def membership(self) -> "Membership":
+        """The connection to the DHT. An invite's run settings arrive through it."""
+        from dalle_collab.swarm.joining import join  # a lone trainer needs no hivemind
+
+        return self._cleanup.enter_context(join(self.peer, self.role, self._requested))
+
+    @cached_property
+    def _given(self) -> RunSettings:
+        return self._requested if self.is_alone else self.membership.run
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        return Inputs(self._given.inputs, self.peer.cache_dir, int(self.peer.data_cache_gb * 2**30))
+
+    @cached_property
+    def run(self) -> RunSettings:
+        return self.inputs.resolve(self._given)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.inputs.fingerprint(self._given)
+
+    @cached_property
+    def order(self) -> Order:
+        return Order(self.inputs.train, derive_seed(self.run.experiment_prefix))
+
+    def reader(self, shards_ahead: int) -> Reader:
+        return Reader(self.order, self.inputs.tokenizer, self.run.model.text_seq_length, shards_kept=2 * shards_ahead)
+
+    @cached_property
+    def claims(self) -> Claims:
+        return Claims(self.inputs.train.size, self.order.shards)
+
+    @cached_property
+    def model(self) -> Dalle:
+        torch.manual_seed(self.peer.seed)
+        model = Dalle(self.run.model)
+        if self._given.inputs.initial_weights:
+            model.load_state_dict(self._initial_checkpoint(self._given.inputs.initial_weights).tensors("model"))
+        return model
+
+    @cached_property
+    def replica(self) -> Replica:
+        """The host's copy of the weights, with the LAMB that steps them."""
+        settings = self.run.optimizer
+
+        def make_lamb(parameters: list[torch.Tensor]) -> Lamb8bit:
+            return Lamb8bit(
+                parameters,
+                betas=(settings.adam_beta1, settings.adam_beta2),
+                eps=settings.adam_epsilon,
+                weight_decay=settings.weight_decay,
+                clamp_value=settings.clamp_value,
+                max_grad_norm=settings.max_grad_norm,
+                threads=self.threads,
+            )
+
+        replica = Replica(self.model, self.run.averaging.wire_bits, make_lamb, settings.learning_rate_at)
+        if self.role != "trainer":
+            del self.model  # it has served to initialise the weights
+        return replica
+
+    def swarm_optimizer(self, training: Training | None, reduces: bool = True) -> "SwarmOptimizer":
+        from dalle_collab.swarm.overrides.optimizer import SwarmOptimizer
+        from dalle_collab.swarm.peer import Peer
+
+        node, expiration = self.membership.node, self.peer.statistics_expiration
+        return SwarmOptimizer(Peer(node, self.run, self.fingerprint, self.replica, training, reduces, expiration))
+
+    def _initial_checkpoint(self, source: str) -> Checkpoint:
+        checkpoint = Checkpoint.open(source, self.peer.cache_dir)
+        theirs, ours = checkpoint.settings.model, self.run.model
+        if theirs != ours:
+            flags = [f"{name} is {value}" for name, value in theirs if value != getattr(ours, name)]
+            raise UserError(f"initial_weights is a model of another shape: its {', '.join(flags)}")
+        if (folder := checkpoint.asset("tokenizer")) and Tokenizer.load(folder).digest != self.inputs.tokenizer.digest:
+            raise UserError(f"initial_weights was trained with another tokenizer; pass --tokenizer_path {folder}")
+        if (folder := checkpoint.asset("codec")) and self.inputs.train.codec_digest:
+            from dalle_collab.codec import load_codec
+
+            if load_codec(folder).digest != self.inputs.train.codec_digest:
+                raise UserError(
+                    f"initial_weights was trained with another codec; prepare the data with --codec {folder}"
+                )
+        return checkpoint
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,122 @@
+"""The model on its device, and the gradient that it has accumulated since the last hand-over."""
+
+import logging
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from dalle_collab.data import Reader
+from dalle_collab.errors import UserError
+from dalle_collab.model import Dalle
+from dalle_collab.spans import Spans
+from dalle_collab.swarm.layout import Layout
+
+log = logging.getLogger(__name__)
+
+INITIAL_LOSS_SCALE = 2.0**14
+BATCHES_BEFORE_SCALE_GROWS = 1000
+
+
+class DeviceWorker:
+    """Whether a micro-batch was finite is decided on the device, so nothing here waits for it until `drain`."""
+
+    def __init__(self, model: Dalle, layout: Layout, reader: Reader, batch_size: int) -> None:
+        self.model, self.batch_size, self._reader = model, batch_size, reader
+        self.pending_samples = 0
+        device = model.device
+        self._fresh = torch.zeros(layout.length, device=device)
+        """The current micro-batch's gradient, kept apart so that a bad one spoils nothing."""
+        self.sums = torch.zeros(layout.length + 2, device=device)
+        """Sums over the finite samples: of the gradient, then of the loss, then of ones."""
+        gradients = layout.views(self._fresh)
+        for name, parameter in model.named_parameters():
+            parameter.grad = gradients[name]
+        self._loss_scale = torch.tensor(INITIAL_LOSS_SCALE if model.precision == "fp16" else 1.0, device=device)
+        self._good_batches = torch.zeros((), device=device)
+        self._state = self._current_state()
+
+    @property
+    def samples_wanted(self) -> int:
+        return self.batch_size
+
+    def compute(self, positions: Spans, upcoming: Spans = ()) -> None:
+        """Add the gradient of the samples at `positions`, and start fetching those that come next."""
+        batches = [self._reader.read(span) for span in positions]
+        for span in upcoming[:1]:
+            self._reader.prefetch(span)
+        text, image = (torch.cat(parts) for parts in zip(*batches, strict=True))
+        while len(text):
+            size = self.batch_size
+            try:
+                self.add(text[:size], image[:size])
+            except RuntimeError as error:
+                self._shrink_or_raise(error)
+            else:
+                text, image = text[size:], image[size:]
+
+    def add(self, text: Tensor, image: Tensor) -> None:
+        self._fresh.zero_()
+        loss = self.model(text, image)
+        (loss * self._loss_scale).backward()
+        loss = loss.detach()
+        is_finite = (self._fresh.sum() + loss).isfinite()
+        samples = is_finite * float(len(text))
+        self.sums[:-2].addcmul_(self._fresh.nan_to_num_(0, 0, 0), samples / self._loss_scale)
+        self.sums[-2:] += torch.stack([loss.nan_to_num(0, 0, 0) * samples, samples])
+        self.pending_samples += len(text)
+        if self.model.precision == "fp16":
+            self._adapt_loss_scale(is_finite)
+
+    def drain(self, mean: Tensor) -> tuple[int, float]:
+        loss, samples = self.sums[-2:].tolist()
+        if samples < self.pending_samples and self.model.precision != "fp16":  # where overflow is not routine
+            log.warning("Dropped %d samples whose gradient was not finite", self.pending_samples - samples)
+        mean.copy_(self.sums[:-2].div_(max(samples, 1)))
+        self.discard()
+        self._state = self._current_state()
+        return int(samples), loss / max(samples, 1)
+
+    def discard(self) -> None:
+        self.sums.zero_()
+        self.pending_samples = 0
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        self.model.load_state_dict(weights)
+
+    def state(self) -> dict[str, Tensor]:
+        """As it was at the last hand-over, which is where a resumed run goes on from."""
+        return {name: tensor.cpu() for name, tensor in self._state.items()}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        torch.set_rng_state(state["random"])
+        if self.model.precision == "fp16" and "loss_scale" in state:
+            self._loss_scale.copy_(state["loss_scale"])
+            self._good_batches.copy_(state["good_batches"])
+        self._state = self._current_state()
+
+    def _current_state(self) -> dict[str, Tensor]:
+        scaling = {"loss_scale": self._loss_scale.clone(), "good_batches": self._good_batches.clone()}
+        return {"random": torch.get_rng_state()} | (scaling if self.model.precision == "fp16" else {})
+
+    def _adapt_loss_scale(self, is_finite: Tensor) -> None:
+        self._good_batches.add_(1).mul_(is_finite)
+        grows = self._good_batches >= BATCHES_BEFORE_SCALE_GROWS
+        self._loss_scale.mul_(torch.where(is_finite, 1.0 + grows, 0.5)).clamp_(1, 2.0**24)
+        self._good_batches.mul_(~grows)
+
+    def _shrink_or_raise(self, error: RuntimeError) -> None:
+        if not is_out_of_memory(error):
+            raise error
+        kept = self.model.layers_kept(self.batch_size)
+        if self.batch_size > 1:
+            self.batch_size //= 2
+        elif kept:
+            self.model.kept_layers = kept // 2
+        else:
+            raise UserError("this device has too little memory for even one sample of this model") from error
+        log.warning("Out of memory; going on with micro-batches of %d", self.batch_size)
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
