@@ -57,13 +57,16 @@ def test_another_runs_folder_or_a_foreign_file_is_left_alone(start, tmp_path):
         assert (tmp_path / "metrics.jsonl").read_text() == foreign
 
 
-def test_only_auxiliary_peers_evaluate_and_only_pictures_are_kept(watcher):
+def test_only_appointed_peers_evaluate_and_only_pictures_are_kept(watcher):
     page = evaluation(2).model_copy(update={"picture": b"<svg onload='alert(1)'/>"})
     watcher.refresh(
         healthy(3, evaluations={ADA: evaluation(1), AUX: page, author("other", "auxiliary"): evaluation(50)})
     )
     (kept,) = watcher.status()["evaluations"]
     assert (kept["step"], kept["picture"], kept["image_perplexity"]) == (2, None, pytest.approx(7.389056))
+    notice = NOTICE.model_copy(update={"settings": NOTICE.settings.model_copy(update={"evaluator": "Bo"})})
+    watcher.refresh(healthy(3, notice=notice, evaluations={ADA: evaluation(1), BO: evaluation(3)}))
+    assert [one["step"] for one in watcher.status()["evaluations"]] == [2, 3]
 
 
 def test_the_finish_is_forecast_and_a_stall_is_announced_once(watcher, caplog):

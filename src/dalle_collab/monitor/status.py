@@ -92,7 +92,7 @@ def _curve(steps: Sequence[Step], stride: int) -> Json:
 def _peers(snapshot: Snapshot, branch: Branch) -> list[Json]:
     notice = snapshot.notice
     excluded = {offence.peer for offence in notice.offences if offence.excluded} if notice else set()
-    peers = [
+    peers: list[Json] = [
         {
             "name": author.name,
             "role": author.role,

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from dataclasses import replace
 
 from dalle_collab.config.monitor import MonitorSettings
 from dalle_collab.files import staged
@@ -68,7 +69,7 @@ class Watcher:
         with self._lock:
             if snapshot.notice:
                 self.history.belongs_to(snapshot.notice)
-            self._snapshot, self._status = snapshot, None
+            self._snapshot, self._status = replace(snapshot, metrics={}), None  # the reports are most of its memory
             self._branch.follow(snapshot)
             self._pace.follow(snapshot.time, self._branch.head)
             self._announce_start()
@@ -122,10 +123,10 @@ class Watcher:
             )
 
     def _take_evaluations(self) -> bool:
-        head, taken = self._branch.head, False
+        head, run, taken = self._branch.head, self.history.state.settings, False
         for author, one in self._snapshot.evaluations.items():
-            trusted = author.role == "auxiliary" and head and (one.generation, one.step) <= place_of(head)
-            if trusted and self.history.add_evaluation(one):
+            appointed = author.role == "auxiliary" or (run and author.name == run.evaluator)
+            if appointed and head and (one.generation, one.step) <= place_of(head) and self.history.add_evaluation(one):
                 self._hooks.emit(EvaluationEnded(generation=one.generation, step=one.step, evaluation=one))
                 taken = True
         return taken
