@@ -1,12 +1,23 @@
 """The shape of the model. The defaults are the `paper` preset."""
 
-from typing import Literal, Self
+from collections.abc import Hashable, Iterable
+from itertools import cycle, islice
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from dalle_collab.config.base import Settings
 
 AttentionKind = Literal["full", "axial_row", "axial_col", "conv_like"]
+ConvWindow = Literal["centred", "corner"]
+
+
+class Layer(NamedTuple):
+    """A layer's attention kind and which shared weights it uses, numbered from 0 in order of first use."""
+
+    kind: AttentionKind
+    attention: int
+    feed_forward: int
 
 
 class ModelSettings(Settings):
@@ -16,7 +27,7 @@ class ModelSettings(Settings):
     """Channels of each residual stream."""
     heads: int = Field(16, ge=1, le=256)
     """Attention heads."""
-    dim_head: int = Field(64, ge=6, le=512)
+    dim_head: int = Field(64, ge=6, le=512, multiple_of=2)
     """Channels of each head."""
     text_seq_length: int = Field(256, ge=1, le=4096)
     """Text tokens a sample. Longer captions are cut."""
@@ -36,7 +47,7 @@ class ModelSettings(Settings):
     """Layers with equal ids share feed-forward weights. Cycled over the depth."""
     final_attention: AttentionKind | None = "conv_like"
     """If set, the last layer leaves the cycles: it has this kind, and weights of its own."""
-    conv_window: Literal["centred", "corner"] = "centred"
+    conv_window: ConvWindow = "centred"
     """Where a position sits in its conv_like window."""
 
     @model_validator(mode="after")
@@ -44,3 +55,33 @@ class ModelSettings(Settings):
         if min(self.attention_ids + self.feed_forward_ids) < 0:
             raise ValueError("attention_ids and feed_forward_ids cannot be negative")
         return self
+
+    @property
+    def text_positions(self) -> int:
+        """The start token and the caption."""
+        return self.text_seq_length + 1
+
+    @property
+    def image_positions(self) -> int:
+        return self.grid_size**2
+
+    @property
+    def positions(self) -> int:
+        return self.text_positions + self.image_positions
+
+    @property
+    def text_ids(self) -> int:
+        """The vocabulary, and one id for each position to stand in for id 0 there."""
+        return self.vocab_size + self.text_seq_length
+
+    def layers(self) -> list[Layer]:
+        cycles: tuple[tuple[Any, ...], ...] = self.attention_kinds, self.attention_ids, self.feed_forward_ids
+        kinds, attentions, feed_forwards = (list(islice(cycle(values), self.depth)) for values in cycles)
+        if self.final_attention:
+            kinds[-1], attentions[-1], feed_forwards[-1] = self.final_attention, -1, -1
+        return list(map(Layer, kinds, number_by_first_use(attentions), number_by_first_use(feed_forwards)))
+
+
+def number_by_first_use(labels: Iterable[Hashable]) -> list[int]:
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(label, len(numbers)) for label in labels]

@@ -1,0 +1,43 @@
+"""Compiling the few distinct branches once, for use at every depth."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dalle_collab.config.model import ModelSettings
+
+logger = logging.getLogger(__name__)
+
+# Attention kinds times batch shapes times training and decoding outnumber torch's default of 8.
+VARIANTS = 64
+
+
+def worth_compiling(settings: ModelSettings) -> bool:
+    """True from about a quarter of the `small` preset's work a sample."""
+    return settings.depth * settings.positions * settings.dim**2 >= 3e8
+
+
+@functools.cache
+class Compiled:
+    """`function` through torch.compile, or as it is on a machine where that fails, such as one with no C++ compiler."""
+
+    def __init__(self, function: Callable[..., torch.Tensor]) -> None:
+        from torch._dynamo import config, exc
+
+        config.recompile_limit = max(config.recompile_limit, VARIANTS)
+        self.failures = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
+        self.plain = function
+        self.compiled: Callable[..., torch.Tensor] | None = torch.compile(function, fullgraph=True)
+
+    def __call__(self, *arguments: Any) -> torch.Tensor:
+        if self.compiled:
+            try:
+                return self.compiled(*arguments)
+            except self.failures as error:
+                reason = str(error).partition("\n")[0]
+                logger.warning("Running %s uncompiled, which is slower: %s", self.plain.__name__, reason)
+                self.compiled = None
+        return self.plain(*arguments)

@@ -1,0 +1,267 @@
+"""The model: its parameters, and what can be asked of it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dalle_collab.config.model import AttentionKind, ModelSettings
+from dalle_collab.config.peer import Precision
+from dalle_collab.errors import UserError
+from dalle_collab.model import hardware, layers, stack
+from dalle_collab.model.attention import Attend, BlockSparse, choose_attention
+from dalle_collab.model.compiler import Compiled, worth_compiling
+from dalle_collab.model.decoder import Decoder
+from dalle_collab.model.patterns import Pattern
+from dalle_collab.model.rotary import Rotation, initial_angles
+from dalle_collab.model.sampling import Sampler
+from dalle_collab.model.sequence import SequenceView, Shift
+
+IMAGE_WEIGHT = 7
+
+
+class Score(NamedTuple):
+    """Sums over a batch: cross-entropy in nats, tokens whose likeliest id was the right one, and all tokens."""
+
+    text_loss: float
+    image_loss: float
+    text_correct: int
+    image_correct: int
+    text_tokens: int
+    image_tokens: int
+
+
+class Dalle(nn.Module):
+    """Captions are `text`, [batch, text_seq_length] ids. Pictures are `image`, [batch, grid_size ** 2] codes."""
+
+    angles: Tensor
+
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        dim, inner, plan = settings.dim, settings.heads * settings.dim_head, settings.layers()
+        self.tokens = nn.Linear(dim, settings.text_ids + settings.codebook_size)  # the embedding and the head
+        self.attentions = nn.ModuleList(
+            nn.ModuleDict({"qkv": nn.Linear(dim, 3 * inner, bias=False), "out": nn.Linear(inner, dim)})
+            for _ in {layer.attention for layer in plan}
+        )
+        self.feed_forwards = nn.ModuleList(
+            nn.ModuleDict({"up": nn.Linear(dim, 8 * dim), "down": nn.Linear(4 * dim, dim)})
+            for _ in {layer.feed_forward for layer in plan}
+        )
+        self.layers = nn.ModuleList(
+            nn.ModuleDict({"attention": _BranchVectors(dim, depth), "feed_forward": _BranchVectors(dim, depth)})
+            for depth in range(1, settings.depth + 1)
+        )
+        self.norm = nn.LayerNorm(dim)
+        self.register_buffer("angles", initial_angles(settings))
+        self._uses = self._find_uses()
+        self.configure("cpu", "fp32")
+
+    @classmethod
+    def from_state(cls, settings: ModelSettings, state: Mapping[str, Tensor]) -> Self:
+        """A model that takes over the tensors of a `state_dict()`, with no time spent on initialising."""
+        with torch.device("meta"):
+            model = cls(settings)
+        expected = model.state_dict()
+        for name in sorted(expected.keys() | state.keys()):
+            if name not in expected or name not in state or state[name].shape != expected[name].shape:
+                raise UserError(f"the weights do not fit the model's settings, at {name}")
+        model.load_state_dict({name: tensor.float() for name, tensor in state.items()}, assign=True)
+        return model
+
+    def configure(
+        self,
+        device: str | torch.device,
+        precision: Precision = "auto",
+        kept_layers: int | None = None,
+        compiled: bool | None = None,
+    ) -> Self:
+        """Choose where and how to compute. None of it changes the results, beyond rounding.
+
+        `kept_layers` keep their activations and the rest recompute them; None keeps as many as fit.
+        By default a model is `compiled` if it is large enough to repay the wait.
+        """
+        if kept_layers is not None and kept_layers < 0:
+            raise UserError("kept_layers cannot be negative")
+        device = hardware.resolve_device(device)
+        self.precision = hardware.resolve_precision(precision, device)
+        self.kept_layers = kept_layers
+        self.compiled = worth_compiling(self.settings) if compiled is None else compiled
+        self._spare_memory: dict[torch.device, int] = {}
+        self._tables: dict[torch.device, tuple[Shift, dict[AttentionKind, Attend]]] = {}
+        return self if self.tokens.weight.is_meta else self.to(device)
+
+    @property
+    def device(self) -> torch.device:
+        return self.tokens.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the matrix products. Parameters, gradients and residual streams are always fp32."""
+        return hardware.DTYPES[self.precision]
+
+    def forward(self, text: Tensor, image: Tensor) -> Tensor:
+        """The mean loss."""
+        tokens = self._tokens(text, image)
+        loss = Compiled(_loss) if self.compiled and torch.is_grad_enabled() else _loss
+        return loss(self.settings.text_seq_length, self.settings.text_ids, *self._head_inputs(tokens), tokens)
+
+    def logits(self, text: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
+        """The predictions of the text, over the text ids, and of the image, over the codes."""
+        return _logits(
+            self.settings.text_seq_length, self.settings.text_ids, *self._head_inputs(self._tokens(text, image))
+        )
+
+    @torch.no_grad()
+    def score(self, text: Tensor, image: Tensor) -> Score:
+        targets = self.text_tokens(text)[:, 1:], image.to(self.device, torch.int64)
+        pairs = list(zip(self.logits(text, image), targets, strict=True))
+        text_loss, image_loss = (_cross_entropy(*pair).item() * pair[1].numel() for pair in pairs)
+        text_correct, image_correct = (int((logits.argmax(-1) == target).sum()) for logits, target in pairs)
+        return Score(text_loss, image_loss, text_correct, image_correct, text.numel(), image.numel())
+
+    @torch.no_grad()
+    def generate(
+        self,
+        text: Tensor,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        *,
+        noise: Tensor | None = None,
+        on_cell: Callable[[], object] = lambda: None,
+    ) -> Tensor:
+        """Image codes for each row of `text`. Equally long runs of one prompt share the work on it.
+
+        `noise` is all the randomness, one number in [0, 1) for each code. By default torch's global generator draws it.
+        """
+        sample = Sampler(temperature, top_k, top_p)
+        decoder = Decoder(self, text)
+        noise = torch.rand(len(text), self.settings.image_positions) if noise is None else noise
+        codes: list[Tensor] = []
+        for cell_noise in noise.to(self.device).T:
+            if codes:
+                decoder.advance(codes[-1])
+            codes.append(sample(decoder.logits, cell_noise))
+            on_cell()
+        return torch.stack(codes, dim=1)
+
+    def layers_kept(self, batch: int) -> int:
+        """Where the memory dial stands for this batch size."""
+        if self.kept_layers is not None:
+            return min(self.kept_layers, self.settings.depth)
+        if self.device not in self._spare_memory:  # asked once: later, our own freed memory would count as taken
+            self._spare_memory[self.device] = hardware.spare_memory(self.device)
+        parameters = sum(parameter.numel() for parameter in self.parameters())
+        return hardware.layers_that_fit(self.settings, parameters, self.dtype, batch, self._spare_memory[self.device])
+
+    def text_tokens(self, text: Tensor) -> Tensor:
+        """The start token, then the text with each 0 replaced by its position's own id."""
+        settings = self.settings
+        text = self._checked("text", text, settings.text_seq_length, settings.vocab_size)
+        stand_ins = torch.arange(settings.vocab_size, settings.text_ids, device=self.device)
+        return F.pad(torch.where(text == 0, stand_ins, text), (1, 0))
+
+    def working_weights(self) -> list[Tensor]:
+        """The stack's parameters, with the shared ones cast. Nothing is cached, so nothing can go stale."""
+        shared = [*self.attentions.parameters(), *self.feed_forwards.parameters()]
+        return [p.detach().to(self.dtype) for p in shared] + [p.detach() for p in self.layers.parameters()]
+
+    def branches(self, views: Iterable[tuple["layers.View", "layers.View"]], compiled: bool) -> list[stack.Branch]:
+        """The stack, given each layer's views for attention and for the feed-forward."""
+        functions = [Compiled(f) if compiled else f for f in (layers.attention, layers.feed_forward)]
+        return [
+            stack.Branch(*branch)
+            for layer_views, layer_uses in zip(views, self._uses, strict=True)
+            for branch in zip(functions, layer_views, layer_uses, strict=True)
+        ]
+
+    def _stack_parameters(self) -> list[nn.Parameter]:
+        return [*self.attentions.parameters(), *self.feed_forwards.parameters(), *self.layers.parameters()]
+
+    def _find_uses(self) -> list[list[list[int]]]:
+        """For each branch of each layer, the places of its weights among `working_weights()`."""
+        places = {parameter: place for place, parameter in enumerate(self._stack_parameters())}
+        uses = []
+        for own, layer in zip(self.layers, self.settings.layers(), strict=True):
+            shared = self.attentions[layer.attention], self.feed_forwards[layer.feed_forward]
+            branches = zip(own.children(), shared, strict=True)
+            uses.append([[places[p] for module in modules for p in module.parameters()] for modules in branches])
+        return uses
+
+    def _checked(self, name: str, ids: Tensor, length: int, limit: int) -> Tensor:
+        if ids.ndim != 2 or ids.shape[1] != length or not len(ids) or ids.is_floating_point():
+            raise UserError(f"{name} must be integers of shape [batch, {length}], not {ids.dtype} {list(ids.shape)}")
+        if ids.is_cpu and not 0 <= int(ids.min()) <= int(ids.max()) < limit:  # on a GPU, looking would stall it
+            raise UserError(f"{name} has ids outside 0 to {limit - 1}")
+        return ids.to(self.device, torch.int64, non_blocking=self.device.type == "cuda")
+
+    def _tokens(self, text: Tensor, image: Tensor) -> Tensor:
+        image = self._checked("image", image, self.settings.image_positions, self.settings.codebook_size)
+        return torch.cat([self.text_tokens(text), image + self.settings.text_ids], dim=1)
+
+    def _head_inputs(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        embedded = F.embedding(tokens, self.tokens.weight)
+        training = torch.is_grad_enabled()
+        branches = self.branches(self._sequence_views(), compiled=self.compiled and training)
+        if training:
+            kept = 2 * self.layers_kept(len(tokens))
+            hidden = stack.Reversible.apply(branches, kept, self.working_weights(), embedded, *self._stack_parameters())
+        else:
+            hidden = stack.run(branches, self.working_weights(), embedded)
+        return self.norm(hidden).to(self.dtype), self.tokens.weight, self.tokens.bias
+
+    def _sequence_views(self) -> list[tuple[SequenceView, SequenceView]]:
+        kinds = [layer.kind for layer in self.settings.layers()]
+        if self.device not in self._tables:
+            with torch.inference_mode(False):  # the tables outlive this call, and training may use them next
+                self._tables[self.device] = self._make_tables(set(kinds))
+            if self.device.type == "cpu":
+                hardware.reuse_freed_memory()
+        shift, attends = self._tables[self.device]
+        rotation = Rotation.by(self.angles, self.dtype)
+        views = {kind: SequenceView(shift, rotation, attend) for kind, attend in attends.items()}
+        return [(views[kind], views[kind]) for kind in kinds]
+
+    def _make_tables(self, kinds: set[AttentionKind]) -> tuple[Shift, dict[AttentionKind, Attend]]:
+        positions = torch.arange(self.settings.positions, device=self.device)
+        attends = {}
+        for kind in kinds:
+            pattern = Pattern.of(kind, self.settings)
+            attends[kind] = choose_attention(pattern, positions, self.dtype)
+            if self.compiled and hardware.has_block_sparse_kernel(self.device, self.dtype, self.settings.dim_head):
+                attends[kind] = BlockSparse(pattern, positions, uncompiled=attends[kind])
+        return Shift(self.settings, positions, self.dtype), attends
+
+
+class _BranchVectors(nn.Module):
+    """What a branch does not share: its norm's gain and bias, and the scale of its output."""
+
+    def __init__(self, dim: int, depth: int) -> None:
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(dim))
+        self.bias = nn.Parameter(torch.zeros(dim))
+        self.scale = nn.Parameter(torch.full([dim], 0.1 if depth <= 18 else 1e-5 if depth <= 24 else 1e-6))
+
+
+def _logits(length: int, text_ids: int, hidden: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """Each position is scored against only the ids that may follow it. The last one predicts nothing."""
+    sizes = [text_ids, len(weight) - text_ids]
+    weights, biases = weight.to(hidden.dtype).split(sizes), bias.to(hidden.dtype).split(sizes)
+    parts = hidden[:, :length].contiguous(), hidden[:, length:-1].contiguous()
+    text, image = (F.linear(*arguments).float() for arguments in zip(parts, weights, biases, strict=True))
+    return text, image
+
+
+def _loss(length: int, text_ids: int, hidden: Tensor, weight: Tensor, bias: Tensor, tokens: Tensor) -> Tensor:
+    text, image = _logits(length, text_ids, hidden, weight, bias)
+    text_loss = _cross_entropy(text, tokens[:, 1 : length + 1])
+    image_loss = _cross_entropy(image, tokens[:, length + 1 :] - text_ids)
+    return (text_loss + IMAGE_WEIGHT * image_loss) / (1 + IMAGE_WEIGHT)
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())

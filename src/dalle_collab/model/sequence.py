@@ -1,0 +1,63 @@
+"""The layers' view of a whole sequence, for training, scoring and reading a prompt."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dalle_collab.config.model import ModelSettings
+from dalle_collab.model.attention import Attend
+from dalle_collab.model.rotary import Rotation
+
+
+class Shift:
+    """Text takes half of its channels from the position before. An image cell takes a quarter from the cell above and
+    a quarter from the one to its left. Edges get zeros.
+
+    That moves each quarter of a position to at most one place, so both it and its gradient are a single gather.
+    """
+
+    def __init__(self, settings: ModelSettings, positions: Tensor, dtype: torch.dtype) -> None:
+        cell, grid = positions - settings.text_positions, settings.grid_size
+        above = torch.where(cell < 0, positions - 1, torch.where(cell >= grid, positions - grid, -1))
+        left = torch.where((cell < 0) | (cell % grid > 0), positions - 1, -1)
+        sources = 4 * torch.stack([above, left, positions, positions], dim=1) + torch.arange(4, device=cell.device)
+        sources = sources.flatten().clamp(min=-1)
+        targets = sources.new_full([len(sources) + 1], -1)  # the spare last place takes the edges' writes
+        targets[sources] = torch.arange(len(sources), device=cell.device)
+        self.forward, self.backward = (
+            (at.clamp(min=0), (at >= 0).to(dtype)[:, None]) for at in (sources, targets[:-1])
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _Gather.apply(x, *self.forward, *self.backward)
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sources: Tensor, present: Tensor, *inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(*inverse)
+        return _gather_quarters(x, sources, present)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _gather_quarters(grad, *ctx.saved_tensors), None, None, None, None
+
+
+def _gather_quarters(x: Tensor, sources: Tensor, present: Tensor) -> Tensor:
+    return (x.reshape(x.shape[0], len(sources), -1).index_select(1, sources) * present).view(x.shape)
+
+
+class SequenceView:
+    def __init__(self, shift: Shift, rotation: Rotation, attend: Attend) -> None:
+        self._shift, self.rotation, self._attend = shift, rotation, attend
+
+    def shift(self, x: Tensor) -> Tensor:
+        return self._shift(x)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return self._attend(q, k, v)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, weight, bias)
