@@ -1,0 +1,93 @@
+import logging
+from pathlib import Path
+from typing import ClassVar
+
+from pydantic import Field
+
+from dalle_collab.cli.command import Command
+from dalle_collab.config.peer import Precision
+from dalle_collab.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+MAX_PROMPT_FILE_BYTES = 64 * 2**20
+
+
+class Generate(Command):
+    """Draw pictures from prompts, as PNG files and a captioned sheet."""
+
+    positional: ClassVar = ("checkpoint", "prompts")
+
+    checkpoint: str
+    """A checkpoint's folder, a folder of checkpoints (its latest), or a Hub id."""
+    prompts: tuple[str, ...] = ()
+    """What to draw."""
+    out: Path
+    """The folder for the pictures. Those already in it are kept."""
+    prompts_file: Path | None = None
+    """A UTF-8 text file with one prompt a line."""
+    count: int = Field(4, ge=1, le=4096)
+    """Pictures of each prompt."""
+    temperature: float = Field(1.0, ge=0)
+    """Lower is more cautious. 0 always takes the likeliest code."""
+    top_k: int = Field(0, ge=0)
+    """Sample among this many of the likeliest codes. 0 is all."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample among the fewest codes whose probability reaches this."""
+    seed: int = 0
+    """Another seed draws other pictures."""
+    clip: str | None = None
+    """A transformers CLIP model, by Hub id or folder, that picks and orders the best pictures."""
+    candidates: int | None = Field(None, ge=1, le=16384)
+    """Pictures of each prompt for CLIP to choose from. By default four times the count."""
+    batch_size: int | None = Field(None, ge=1)
+    """Pictures drawn at once. Lower it if memory runs out."""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N."""
+    precision: Precision = "auto"
+    """By default, the fastest that the device has."""
+
+    def run(self) -> None:
+        prompts, drawn = self._all_prompts(), self._drawn_a_prompt()
+
+        from tqdm import tqdm
+
+        from dalle_collab.generate.album import Album
+        from dalle_collab.generate.drawing import default_batch_size, draw
+        from dalle_collab.generate.ranking import Clip
+        from dalle_collab.pretrained import Pretrained
+
+        pretrained = Pretrained(self.checkpoint, self.device, self.precision)
+        clip = Clip(self.clip, pretrained.device) if self.clip else None
+        sampling = self.model_dump(include={"seed", "temperature", "top_k", "top_p"})
+        album = Album(self.out, {"step": pretrained.checkpoint.step, **sampling})
+        size = self.batch_size or default_batch_size(pretrained)
+        together = max(1, size // drawn)
+        with tqdm(total=len(prompts) * drawn, bar_format="{l_bar}{bar}| {elapsed}<{remaining}", disable=None) as bar:
+            for start in range(0, len(prompts), together):
+                group = prompts[start : start + together]
+                pictures = draw(pretrained, group, drawn, batch_size=size, on_progress=bar.update, **sampling)
+                for prompt, own in zip(group, pictures.reshape(len(group), drawn, *pictures.shape[1:]), strict=True):
+                    album.add(prompt, *clip.best(prompt, own, self.count) if clip else (own, None))
+        logger.info("Drew %d pictures; see %s", len(prompts) * self.count, album.write_sheet())
+
+    def _all_prompts(self) -> list[str]:
+        prompts = list(self.prompts)
+        try:
+            if self.prompts_file:
+                with self.prompts_file.open("rb") as file:
+                    content = file.read(MAX_PROMPT_FILE_BYTES + 1)
+                if len(content) > MAX_PROMPT_FILE_BYTES:
+                    raise UserError(f"{self.prompts_file} is larger than {MAX_PROMPT_FILE_BYTES >> 20} MB")
+                prompts += filter(None, map(str.strip, content.decode("utf-8-sig").splitlines()))
+            "".join(prompts).encode()  # the shell's undecodable bytes arrive as lone surrogates
+        except UnicodeError:
+            raise UserError("the prompts are not UTF-8 text") from None
+        if not prompts:
+            raise UserError("give at least one prompt, as an argument or in --prompts_file")
+        return list(dict.fromkeys(prompts))  # a repeat would draw the same pictures
+
+    def _drawn_a_prompt(self) -> int:
+        if self.candidates and (not self.clip or self.candidates < self.count):
+            raise UserError("--candidates needs --clip, and cannot be less than --count")
+        return self.candidates or (4 * self.count if self.clip else self.count)
