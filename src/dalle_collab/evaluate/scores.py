@@ -1,0 +1,84 @@
+"""Loss and accuracy on a split."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from pydantic import ValidationError
+
+from dalle_collab.data import Batch, Dataset, Order, Reader
+from dalle_collab.errors import UserError
+from dalle_collab.model import Score
+from dalle_collab.model.dalle import IMAGE_WEIGHT
+from dalle_collab.pretrained import Pretrained
+from dalle_collab.records import Scores
+
+SEED = 0
+LOGITS_A_BATCH = 2**25
+POSITIONS_A_BATCH = 2**13
+
+
+def evaluate(
+    pretrained: Pretrained,
+    dataset: Dataset,
+    max_samples: int | None = None,
+    *,
+    batch_size: int | None = None,
+    on_progress: Callable[[int], object] = lambda samples: None,
+) -> Scores:
+    """Scores the first `max_samples` of a fixed shuffle, so that the checkpoints of a run can be compared."""
+    _check_codes(pretrained, dataset)
+    reader = Reader(Order(dataset, SEED), pretrained.tokenizer, pretrained.settings.text_seq_length)
+    sums, samples = np.zeros(len(Score._fields)), 0
+    for batch in _batches(reader, batch_size or _default_batch_size(pretrained), max_samples or dataset.size):
+        sums += pretrained.model.score(*batch)
+        samples += len(batch.text)
+        on_progress(len(batch.text))
+    if not samples:
+        raise UserError(f"the data's {dataset.split} split is empty once its filter has been applied")
+    total = Score._make(sums.tolist())
+    text_loss, image_loss = total.text_loss / total.text_tokens, total.image_loss / total.image_tokens
+    try:
+        return Scores(
+            samples=samples,
+            loss=(text_loss + IMAGE_WEIGHT * image_loss) / (1 + IMAGE_WEIGHT),
+            text_loss=text_loss,
+            image_loss=image_loss,
+            text_accuracy=total.text_correct / total.text_tokens,
+            image_accuracy=total.image_correct / total.image_tokens,
+        )
+    except ValidationError as error:
+        raise UserError(f"the model has diverged: text loss {text_loss:.4g}, image loss {image_loss:.4g}") from error
+
+
+def _batches(reader: Reader, size: int, wanted: int) -> Iterator[Batch]:
+    """Reads on past the rows that the filter drops, for at most one pass."""
+    position, end = 0, reader.order.dataset.size
+    while wanted and position < end:
+        stop = min(end, position + min(size, wanted))
+        batch = reader.read((position, stop))
+        position, wanted = stop, wanted - len(batch.text)
+        if len(batch.text):
+            yield batch
+
+
+def _default_batch_size(pretrained: Pretrained) -> int:
+    model = pretrained.settings
+    logits = model.text_seq_length * model.text_ids + model.image_positions * model.codebook_size
+    return max(1, min(LOGITS_A_BATCH // logits, POSITIONS_A_BATCH // model.positions))
+
+
+def _check_codes(pretrained: Pretrained, dataset: Dataset) -> None:
+    model = pretrained.settings
+    if (dataset.grid_size, dataset.codebook_size) != (model.grid_size, model.codebook_size):
+        raise UserError(
+            f"the data has {dataset.codebook_size} codes on a grid of {dataset.grid_size}, "
+            f"and the model {model.codebook_size} on a grid of {model.grid_size}"
+        )
+    if (
+        dataset.codec_digest
+        and pretrained.checkpoint.asset("codec")
+        and dataset.codec_digest != pretrained.codec.digest
+    ):
+        raise UserError(
+            "the data was encoded with another codec than the checkpoint's; prepare it with the same --codec"
+        )
