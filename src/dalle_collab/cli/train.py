@@ -12,6 +12,6 @@ class Train(Command):
     shared: RunSettings
 
     def run(self) -> None:
-        from dalle_collab.trainer.loop import train
+        from dalle_collab.launch.trainer import launch
 
-        train(self.shared, self.peer)
+        launch(self.shared, self.peer)

@@ -6,10 +6,12 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_prctl: Callable[[int, int], int] = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: 0
 
 
 def command_line(name: str) -> list[str]:
@@ -18,16 +20,20 @@ def command_line(name: str) -> list[str]:
 
 
 def spawn(command: Sequence[object], **options: Any) -> "subprocess.Popen[Any]":
-    """On Linux the kernel ends the child when the calling thread dies, even by SIGKILL."""
-    prctl, parent = ctypes.CDLL(None).prctl if sys.platform == "linux" else None, os.getpid()
+    """The child ends with the calling thread."""
+    return subprocess.Popen([str(part) for part in command], preexec_fn=partial(die_with, os.getpid()), **options)
 
-    def follow_parent() -> None:
-        if prctl:
-            prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-        if os.getppid() != parent:
-            os._exit(1)
 
-    return subprocess.Popen([str(part) for part in command], preexec_fn=follow_parent, **options)
+def die_with(parent: int) -> None:
+    """On Linux, have the kernel kill this process when its parent dies. No gentler signal ends a frozen one."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def adopt_orphans() -> None:
+    """On Linux, descendants whose parent dies become this process's children."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def stop(children: Iterable["subprocess.Popen[Any]"], grace: float) -> None:

@@ -11,16 +11,18 @@ from dalle_collab.swarm.handover import Training
 from dalle_collab.swarm.outcome import Outcome
 from dalle_collab.swarm.replica import Replica
 
+# More than it takes the fp16 loss scale to fall from its highest to its lowest.
+MAX_SPOILT_BATCHES = 30
+
 
 class LoneOptimizer:
     """Steps as soon as the batch is full, so a run depends only on its settings and its seed."""
 
-    halted = None
-
     def __init__(self, run: RunSettings, replica: Replica, training: Training) -> None:
         self._run, self._replica, self._worker, self._claims = run, replica, training.worker, training.claims
         self._positions: Spans = ()
-        self._is_paused = False
+        self._is_paused, self._spoilt_batches = False, 0
+        self.halted: str | None = None
 
     def __enter__(self) -> Self:
         self._load()
@@ -31,7 +33,7 @@ class LoneOptimizer:
 
     @property
     def is_finished(self) -> bool:
-        return self._replica.head.step >= self._run.optimizer.total_steps
+        return self.halted is not None or self._replica.head.step >= self._run.optimizer.total_steps
 
     @property
     def wants_samples(self) -> bool:
@@ -54,9 +56,12 @@ class LoneOptimizer:
         if self._worker.pending_samples < self._run.averaging.target_batch_size:
             return []
         samples, loss = self._worker.drain(self._replica.gradient)
-        positions, self._positions = self._positions, ()
+        self._spoilt_batches = 0 if samples else self._spoilt_batches + 1
+        if self._spoilt_batches >= MAX_SPOILT_BATCHES:
+            self.halted = "the gradients are no longer finite; start again at a lower --learning_rate"
         if not samples:
             return []
+        positions, self._positions = self._positions, ()
         with ThreadPoolExecutor(1) as elsewhere:  # Ctrl-C on this thread would leave half a step to be saved
             elsewhere.submit(self._replica.step, samples, positions).result()
         self._load()

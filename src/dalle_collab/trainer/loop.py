@@ -1,22 +1,29 @@
 """The training loop. Launchers only start it."""
 
 import logging
+import math
 import time
-from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from dalle_collab import spans
+from dalle_collab import liveness, spans
 from dalle_collab.archive import Archive
+from dalle_collab.checkpoint import Checkpoint
 from dalle_collab.chronicle import Chronicle
 from dalle_collab.config.run import RunSettings
 from dalle_collab.config.trainer import TrainerSettings
 from dalle_collab.errors import UserError
+from dalle_collab.spans import Spans
 from dalle_collab.swarm.handover import Training
 from dalle_collab.swarm.lone import LoneOptimizer
+from dalle_collab.swarm.outcome import Outcome
 from dalle_collab.task import TrainingTask
-from dalle_collab.trainer.tuning import measure_batch_size
+from dalle_collab.trainer.crew import Crew
+from dalle_collab.trainer.group import Group
+from dalle_collab.trainer.tuning import largest_batch_size, measure_batch_size, repeatable_batch_size
 from dalle_collab.trainer.worker import DeviceWorker
 
 if TYPE_CHECKING:
@@ -26,20 +33,28 @@ log = logging.getLogger(__name__)
 
 PAUSE_FILE = "pause"
 
+Observer = Callable[[list[Outcome], Checkpoint | None], None]
+"""A launcher's look at each turn of the loop: the steps that ended in it, and the backup if it made one."""
 
-def train(run: RunSettings, settings: TrainerSettings) -> None:
-    with TrainingTask(run, settings, "trainer") as task:
-        Trainer(task, settings).run()
+
+def train(
+    run: RunSettings, settings: TrainerSettings, group: Group | None = None, observe: Observer = lambda *_: None
+) -> None:
+    """With a `group`, this is its rank 0."""
+    with group or nullcontext(), TrainingTask(run, settings, "trainer") as task:
+        Trainer(task, settings, group, observe).run()
 
 
 class Trainer:
-    def __init__(self, task: TrainingTask, settings: TrainerSettings) -> None:
-        self._task, self._settings = task, settings
-        self._deadline = time.monotonic() + 60 * (settings.time_limit or float("inf"))
+    def __init__(self, task: TrainingTask, settings: TrainerSettings, group: Group | None, observe: Observer) -> None:
+        self._task, self._settings, self._group, self._observe = task, settings, group, observe
+        self._ranks = group.size if group else 1
+        self._deadline = liveness.started_at() + 60 * (settings.time_limit or math.inf)
         self._chronicle = Chronicle(task)
         # A volunteer's folder outlives a run, so each run's backups are kept apart.
         folder = "checkpoints" if task.is_alone else f"backups/{task.fingerprint}"
         self._archive = Archive(task, settings.output_dir / folder, settings.backup_every_steps, self._chronicle.hooks)
+        self._reader = task.reader(settings.dataloader_num_workers)
         self._worker = self._resumed_worker()
         self._optimizer = self._make_optimizer()
         self._is_paused = False
@@ -52,51 +67,73 @@ class Trainer:
             stack.enter_context(optimizer)
             out_of_time = False
             while not (optimizer.is_finished or out_of_time):
+                self._show_life()
+                self._follow_pause_file()
                 if optimizer.wants_samples:
-                    positions = optimizer.claim(worker.samples_wanted * self._settings.gradient_accumulation_steps)
-                    with self._task.speed.timing(spans.count(positions)):
-                        worker.compute(positions, self._task.claims.upcoming)
+                    self._compute(optimizer.claim(worker.samples_wanted * self._settings.gradient_accumulation_steps))
                 stepped = self._step()
                 out_of_time = time.monotonic() > self._deadline and (stepped or not optimizer.wants_samples)
-                self._follow_pause_file()
             self._step()  # the last step may have ended just after the loop looked
             optimizer.linger()
         if self._archive.evaluator:
+            liveness.beat(math.inf)
             self._archive.evaluator.wait()
         if optimizer.halted:
             raise UserError(f"the run has halted: {optimizer.halted}")
+
+    def _compute(self, positions: Spans) -> None:
+        with self._task.speed.timing(spans.count(positions)):
+            batches = [self._reader.read(span) for span in positions]
+            for span in self._task.claims.upcoming[:1]:
+                self._reader.prefetch(span)
+            self._worker.compute(*(torch.cat(parts) for parts in zip(*batches, strict=True)))
 
     def _step(self) -> bool:
         outcomes = self._optimizer.step()
         for outcome in outcomes:
             self._chronicle.record(outcome, self._task.speed.rate)
-        if outcomes and self._archive.is_due():
-            self._back_up()
+        self._observe(outcomes, self._back_up() if outcomes and self._archive.is_due() else None)
         return bool(outcomes)
 
+    def _show_life(self) -> None:
+        if self._group:
+            self._group.check()
+        if self._task.is_alone:
+            liveness.beat(self._settings.stall_timeout)
+        else:  # by way of the swarm's thread, so that a stall of either shows
+            self._task.membership.node.soon(liveness.beat, self._settings.stall_timeout)
+
     def _resumed_worker(self) -> DeviceWorker:
-        task, settings, backup = self._task, self._settings, self._archive.resume()
-        model = task.model.configure(settings.device, settings.precision, settings.kept_layers)
-        worker = DeviceWorker(model, task.replica.layout, task.reader(settings.dataloader_num_workers), batch_size=1)
+        task, settings, group, backup = self._task, self._settings, self._group, self._archive.resume()
+        device = group.device(settings.device) if group else settings.device
+        model = task.model.configure(device, settings.precision, settings.kept_layers)
+        worker = Crew(model, group, settings) if group else DeviceWorker(model)
         remembered = backup.extra if backup and backup.has("trainer") else {}
-        worker.batch_size = (
-            settings.per_device_train_batch_size
-            or (remembered.get("device") == _device_name(model.device) and remembered["batch_size"])
-            or measure_batch_size(worker, task.run.averaging.target_batch_size, task.run.averaging.matchmaking_time / 4)
-        )
+        self._settle(worker, remembered if remembered.get("device") == self._hardware(model.device) else {})
         if backup and remembered:
             worker.restore(backup.tensors("trainer"))
             self._chronicle.own_total = remembered["own_total"]
         log.info(
             "Training on %s in %s, %d samples at a time, keeping the activations of %d layers of %d",
-            *(_device_name(model.device), model.precision, worker.batch_size),
-            *(model.layers_kept(worker.batch_size), task.run.model.depth),
+            *(self._hardware(model.device), model.precision, worker.samples_wanted),
+            *(model.kept_layers, task.run.model.depth),
         )
         return worker
 
+    def _settle(self, worker: DeviceWorker, remembered: Mapping[str, Any]) -> None:
+        """Choose the micro-batch and the memory dial. Both affect rounding, so a lone run keeps to what it had."""
+        run, settings = self._task.run, self._settings
+        chosen = settings.per_device_train_batch_size or remembered.get("batch_size")
+        largest = largest_batch_size(run.averaging.target_batch_size, self._ranks)
+        if self._task.is_alone:
+            kept_layers = remembered.get("kept_layers") if settings.kept_layers is None else None
+            worker.settle(chosen or repeatable_batch_size(run.model, largest), kept_layers)
+        else:
+            worker.settle(chosen or measure_batch_size(worker, largest, run.averaging.matchmaking_time / 4))
+
     def _make_optimizer(self) -> "LoneOptimizer | SwarmOptimizer":
         task, device = self._task, self._worker.model.device
-        training = Training(self._worker, task.claims, task.speed, _device_name(device))
+        training = Training(self._worker, task.claims, task.speed, self._hardware(device))
         if task.is_alone:
             self._archive.evaluate_in_background(str(device), publish=lambda _: None)
             return LoneOptimizer(task.run, task.replica, training)
@@ -109,12 +146,13 @@ class Trainer:
             log.info("This peer takes no incoming connections, so it works in client mode")
         return optimizer
 
-    def _back_up(self) -> None:
+    def _back_up(self) -> Checkpoint | None:
         worker = self._worker
-        self._archive.save(
+        return self._archive.save(
             {"trainer": worker.state()},
-            device=_device_name(worker.model.device),
+            device=self._hardware(worker.model.device),
             batch_size=worker.batch_size,
+            kept_layers=worker.model.kept_layers,
             own_total=self._chronicle.own_total,
         )
 
@@ -125,6 +163,6 @@ class Trainer:
             self._optimizer.pause(self._is_paused)
             log.info("%s", f"Paused until {file} is removed" if self._is_paused else "Going on")
 
-
-def _device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    def _hardware(self, device: torch.device) -> str:
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        return f"{self._ranks} x {name}" if self._group else name

@@ -1,19 +1,32 @@
-"""Choosing the micro-batch by measuring."""
+"""Choosing the micro-batch."""
 
 import time
 
 import torch
 
+from dalle_collab import liveness
+from dalle_collab.config.model import ModelSettings
 from dalle_collab.trainer.worker import DeviceWorker, is_out_of_memory
 
 _TIMING_NOISE = 0.8
-_MICRO_BATCHES_A_STEP = 8
+_POSITIONS_THAT_FILL_A_DEVICE = 2**13
 
 
-def measure_batch_size(worker: DeviceWorker, target_batch_size: int, longest_seconds: float) -> int:
-    """Double the batch unless that is clearly slower. A round waits for the micro-batch under way, so it must also stay short."""
+def largest_batch_size(target_batch_size: int, ranks: int) -> int:
+    """A step takes several micro-batches of each rank, so that the swarm overshoots its target by little."""
+    return max(1, target_batch_size // max(8, 4 * ranks))
+
+
+def repeatable_batch_size(model: ModelSettings, largest: int) -> int:
+    """For a lone run. The micro-batch affects rounding, so one that was measured would make each run differ."""
+    limit = max(1, min(largest, _POSITIONS_THAT_FILL_A_DEVICE // model.positions))
+    return 1 << (limit.bit_length() - 1)
+
+
+def measure_batch_size(worker: DeviceWorker, largest: int, longest_seconds: float) -> int:
+    """Double the batch unless that is clearly slower, or so long that a round would be kept waiting for it."""
     best, best_speed, size = 1, 0.0, 1
-    while size <= max(1, target_batch_size // _MICRO_BATCHES_A_STEP):
+    while size <= largest:
         try:
             _time_batch(worker, size)  # the first call at a size compiles and allocates
             seconds = _time_batch(worker, size)
@@ -31,6 +44,7 @@ def measure_batch_size(worker: DeviceWorker, target_batch_size: int, longest_sec
 
 
 def _time_batch(worker: DeviceWorker, size: int) -> float:
+    liveness.beat()
     shape, started = worker.model.settings, time.perf_counter()
     worker.add(torch.ones(size, shape.text_seq_length).long(), torch.ones(size, shape.grid_size**2).long())
     worker.sums[-1].item()  # waits for the device

@@ -6,10 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from dalle_collab.data import Reader
 from dalle_collab.errors import UserError
 from dalle_collab.model import Dalle
-from dalle_collab.spans import Spans
 from dalle_collab.swarm.layout import Layout
 
 log = logging.getLogger(__name__)
@@ -21,17 +19,20 @@ BATCHES_BEFORE_SCALE_GROWS = 1000
 class DeviceWorker:
     """Whether a micro-batch was finite is decided on the device, so nothing here waits for it until `drain`."""
 
-    def __init__(self, model: Dalle, layout: Layout, reader: Reader, batch_size: int) -> None:
-        self.model, self.batch_size, self._reader = model, batch_size, reader
+    def __init__(self, model: Dalle, batch_size: int = 1) -> None:
+        self.model, self.batch_size = model, batch_size
         self.pending_samples = 0
         device = model.device
-        self._fresh = torch.zeros(layout.length, device=device)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # or pinning memory would start a context on the first GPU as well
+        layout = Layout({name: parameter.shape for name, parameter in model.named_parameters()}, bits=32)
+        self.fresh = torch.zeros(layout.length, device=device)
         """The current micro-batch's gradient, kept apart so that a bad one spoils nothing."""
         self.sums = torch.zeros(layout.length + 2, device=device)
         """Sums over the finite samples: of the gradient, then of the loss, then of ones."""
-        gradients = layout.views(self._fresh)
+        self.gradients = layout.views(self.fresh)
         for name, parameter in model.named_parameters():
-            parameter.grad = gradients[name]
+            parameter.grad = self.gradients[name]
         self._loss_scale = torch.tensor(INITIAL_LOSS_SCALE if model.precision == "fp16" else 1.0, device=device)
         self._good_batches = torch.zeros((), device=device)
         self._state = self._current_state()
@@ -40,12 +41,17 @@ class DeviceWorker:
     def samples_wanted(self) -> int:
         return self.batch_size
 
-    def compute(self, positions: Spans, upcoming: Spans = ()) -> None:
-        """Add the gradient of the samples at `positions`, and start fetching those that come next."""
-        batches = [self._reader.read(span) for span in positions]
-        for span in upcoming[:1]:
-            self._reader.prefetch(span)
-        text, image = (torch.cat(parts) for parts in zip(*batches, strict=True))
+    def settle(self, batch_size: int, kept_layers: int | None = None) -> None:
+        """Fix the micro-batch, and the memory dial at `kept_layers` or lower. Left free, the dial would answer a
+        smaller micro-batch by keeping more layers, and running out of memory would never free any."""
+        fitting = self.model.layers_kept(batch_size)
+        self.batch_size = batch_size
+        self.model.kept_layers = fitting if kept_layers is None else min(fitting, kept_layers)
+
+    def compute(self, text: Tensor, image: Tensor) -> None:
+        """Add the gradient of any number of samples."""
+        if self.model.device.type == "cuda":  # a copy from pageable memory may wait for the device
+            text, image = text.pin_memory(), image.pin_memory()
         while len(text):
             size = self.batch_size
             try:
@@ -56,13 +62,13 @@ class DeviceWorker:
                 text, image = text[size:], image[size:]
 
     def add(self, text: Tensor, image: Tensor) -> None:
-        self._fresh.zero_()
+        self.fresh.zero_()
         loss = self.model(text, image)
         (loss * self._loss_scale).backward()
         loss = loss.detach()
-        is_finite = (self._fresh.sum() + loss).isfinite()
+        is_finite = (self.fresh.sum() + loss).isfinite()
         samples = is_finite * float(len(text))
-        self.sums[:-2].addcmul_(self._fresh.nan_to_num_(0, 0, 0), samples / self._loss_scale)
+        self.sums[:-2].addcmul_(self.fresh.nan_to_num_(0, 0, 0), samples / self._loss_scale)
         self.sums[-2:] += torch.stack([loss.nan_to_num(0, 0, 0) * samples, samples])
         self.pending_samples += len(text)
         if self.model.precision == "fp16":
@@ -73,31 +79,42 @@ class DeviceWorker:
         if samples < self.pending_samples and self.model.precision != "fp16":  # where overflow is not routine
             log.warning("Dropped %d samples whose gradient was not finite", self.pending_samples - samples)
         mean.copy_(self.sums[:-2].div_(max(samples, 1)))
-        self.discard()
-        self._state = self._current_state()
+        self.start_afresh()
         return int(samples), loss / max(samples, 1)
 
+    def start_afresh(self) -> None:
+        """The sums have been handed over."""
+        self._clear()
+        self._state = self._current_state()
+
     def discard(self) -> None:
-        self.sums.zero_()
-        self.pending_samples = 0
+        self._clear()
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
         self.model.load_state_dict(weights)
 
     def state(self) -> dict[str, Tensor]:
         """As it was at the last hand-over, which is where a resumed run goes on from."""
-        return {name: tensor.cpu() for name, tensor in self._state.items()}
+        return self._state
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        torch.set_rng_state(state["random"])
+        if "random" in state:
+            torch.set_rng_state(state["random"])
         if self.model.precision == "fp16" and "loss_scale" in state:
             self._loss_scale.copy_(state["loss_scale"])
             self._good_batches.copy_(state["good_batches"])
         self._state = self._current_state()
 
+    def _clear(self) -> None:
+        self.sums.zero_()
+        self.pending_samples = 0
+
     def _current_state(self) -> dict[str, Tensor]:
-        scaling = {"loss_scale": self._loss_scale.clone(), "good_batches": self._good_batches.clone()}
-        return {"random": torch.get_rng_state()} | (scaling if self.model.precision == "fp16" else {})
+        """On the host, so that it can be saved even when the device has failed."""
+        state = {"random": torch.get_rng_state()}
+        if self.model.precision == "fp16":
+            state |= {"loss_scale": self._loss_scale, "good_batches": self._good_batches}
+        return {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
 
     def _adapt_loss_scale(self, is_finite: Tensor) -> None:
         self._good_batches.add_(1).mul_(is_finite)

@@ -1,0 +1,144 @@
+"""Restarts a peer that has crashed or stalled.
+
+It forks before anything heavy is imported, so it costs no start-up time and builds no command line.
+"""
+
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from dalle_collab import liveness
+from dalle_collab.launch.children import adopt_orphans, die_with
+from dalle_collab.liveness import vitals
+
+MAX_FAILURES_IN_A_ROW = 6
+HEALTHY_SECONDS = 60.0
+"""A peer that has worked this long was not failing for the reason that it failed before."""
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SECONDS_TO_STOP = 4.5
+_TICK = 0.05
+_CRASHED = 1
+_MEANT = {0, 2, *(128 + number for number in _STOP_SIGNALS), *(-number for number in _STOP_SIGNALS)}
+
+
+def supervise(name: str) -> None:
+    """Returns in a child process, once for each life of the peer. This process exits as the last one did."""
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        die_with(os.getppid())  # torchrun, if it is killed, leaves its ranks running
+    # One rank cannot rejoin the others, so restarting them is left to what started them.
+    _Supervisor(name, may_restart=os.environ.get("WORLD_SIZE", "1") == "1").run()
+
+
+class _Supervisor:
+    def __init__(self, name: str, may_restart: bool) -> None:
+        self._name, self._may_restart = name, may_restart
+        self._stop_signal = self._failures = 0
+        self._leniency = 1
+        """Doubles with each stall in a row, so that a peer which is merely slow gets through in the end."""
+
+    def run(self) -> None:
+        adopt_orphans()
+        vitals.supervised_since = time.monotonic()
+        while peer := self._fork():
+            status = self._watch(peer)
+            _clear_up_after(peer)
+            self._failures += 1
+            if self._is_final(status):
+                sys.exit(status if status >= 0 else 128 - status)
+            self._back_off(status)
+
+    def _fork(self) -> int:
+        vitals.patience, supervisor = liveness.STALL_SECONDS, os.getpid()
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        if not (peer := os.fork()):
+            die_with(supervisor)
+        for number in _STOP_SIGNALS:
+            signal.signal(number, self._note_signal if peer else signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+        return peer
+
+    def _note_signal(self, number: int, _: object) -> None:
+        self._stop_signal = self._stop_signal or number
+
+    def _watch(self, peer: int) -> int:
+        """Time is counted in ticks, so that a suspended machine or job does not look like a stall."""
+        beats, silence, worked = vitals.beats, 0.0, 0.0
+        while (status := _status_of(peer)) is None:
+            if self._stop_signal:
+                return self._stop(peer)
+            time.sleep(_TICK)
+            silence += _TICK
+            if vitals.beats != beats:
+                worked += silence if worked else _TICK  # starting up is not yet work
+                beats, silence = vitals.beats, 0.0
+            if worked > HEALTHY_SECONDS:
+                self._failures = 0
+            if silence > vitals.patience * self._leniency:
+                self._say(f"the peer has made no progress for {silence:.0f} s")
+                self._leniency *= 2
+                return _kill(peer)
+        return status
+
+    def _stop(self, peer: int) -> int:
+        deadline = time.monotonic() + _SECONDS_TO_STOP
+        os.kill(peer, self._stop_signal)
+        os.kill(peer, signal.SIGCONT)
+        while _status_of(peer) is None:
+            if time.monotonic() > deadline:
+                _kill(peer)
+                break
+            time.sleep(_TICK)
+        return 128 + self._stop_signal
+
+    def _is_final(self, status: int) -> bool:
+        crashed_at_start = status == _CRASHED and not vitals.beats  # it would only show its traceback again
+        if status in _MEANT or crashed_at_start or self._stop_signal or not self._may_restart:
+            return True
+        if self._failures >= MAX_FAILURES_IN_A_ROW:
+            self._say(f"giving up after {self._failures} failures in a row")
+        return self._failures >= MAX_FAILURES_IN_A_ROW
+
+    def _back_off(self, status: int) -> None:
+        seconds = 2 ** (self._failures - 1)
+        ending = f"was killed ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
+        self._say(f"the peer {ending}; restarting it in {seconds} s")
+        for _ in range(round(seconds / _TICK)):
+            time.sleep(_TICK)
+            if self._stop_signal:
+                sys.exit(128 + self._stop_signal)
+
+    def _say(self, message: str) -> None:
+        with suppress(OSError):  # a full disk under the log is no reason to stop
+            print(f"{self._name}: {message}", file=sys.stderr, flush=True)
+
+
+def _status_of(peer: int) -> int | None:
+    """Negative for a signal, and None while it runs. Orphans that have ended are reaped on the way."""
+    while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+        if ended[0] == peer:
+            return os.waitstatus_to_exitcode(ended[1])
+    return None
+
+
+def _kill(peer: int) -> int:
+    os.kill(peer, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(peer, 0)[1])
+
+
+def _clear_up_after(peer: int) -> None:
+    """End what the peer left running, which may hold its port or its GPU, and remove its temporary folders."""
+    import psutil
+
+    orphans = psutil.Process().children(recursive=True)
+    for orphan in orphans:
+        with suppress(psutil.Error):
+            orphan.kill()
+    psutil.wait_procs(orphans, timeout=0.3)
+    for folder in Path(tempfile.gettempdir()).glob(f"{liveness.scratch_prefix(peer)}*"):
+        shutil.rmtree(folder, ignore_errors=True)

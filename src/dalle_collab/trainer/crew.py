@@ -1,0 +1,124 @@
+"""Several ranks as one worker. Rank 0 runs the loop with a `Crew`, and the others `follow` its commands.
+
+Rank 0 reads the data too, and deals it out: a sample is a few kilobytes, so the others need neither the data nor a
+route to the internet, and the place in the data does not depend on how many they are.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dalle_collab.config.model import ModelSettings
+from dalle_collab.config.trainer import TrainerSettings
+from dalle_collab.errors import UserError
+from dalle_collab.files import derive_seed
+from dalle_collab.model import Dalle
+from dalle_collab.trainer.group import Dismissed, Group
+from dalle_collab.trainer.worker import DeviceWorker
+
+
+class Crew(DeviceWorker):
+    """Rank 0's own worker, which has the other ranks do as it does."""
+
+    def __init__(self, model: Dalle, group: Group, settings: TrainerSettings) -> None:
+        super().__init__(model)
+        self._group, self._others = group, range(1, group.size)
+        self._their_states: dict[int, Mapping[str, Tensor]] = {}
+        setup = {"shape": model.settings.model_dump_json(), "device": model.device.type}
+        setup |= settings.model_dump(include={"precision", "kept_layers", "seed"})
+        group.send(dict.fromkeys(self._others, setup | {"threads": torch.get_num_threads()}))
+        group.connect_devices(model.device)
+
+    @property
+    def samples_wanted(self) -> int:
+        return self.batch_size * self._group.size
+
+    def settle(self, batch_size: int, kept_layers: int | None = None) -> None:
+        command(self._group, "settle", batch_size, kept_layers)
+        super().settle(batch_size, kept_layers)
+
+    def compute(self, text: Tensor, image: Tensor) -> None:
+        own, *shares = zip(text.tensor_split(self._group.size), image.tensor_split(self._group.size), strict=True)
+        # A view would travel with all of its storage.
+        self._group.send({rank: ("compute", t.clone(), i.clone()) for rank, (t, i) in enumerate(shares, start=1)})
+        self.pending_samples += len(text) - len(own[0])
+        super().compute(*own)
+
+    def drain(self, mean: Tensor) -> tuple[int, float]:
+        command(self._group, "hand_over")
+        self._group.reduce(self.sums)
+        states = {rank: self._group.receive(rank) for rank in self._others}
+        drained = super().drain(mean)
+        self._their_states = states
+        return drained
+
+    def discard(self) -> None:
+        command(self._group, "discard")
+        super().discard()
+
+    def load(self, weights: Mapping[str, Tensor]) -> None:
+        parameters = self.gradients.keys()
+        command(self._group, "take_weights", {name: weights[name] for name in weights.keys() - parameters})
+        for name, place in self.gradients.items():  # free between micro-batches, and all in one piece
+            place.copy_(weights[name])
+        self._group.broadcast(self.fresh)
+        super().load({**weights, **self.gradients})
+
+    def state(self) -> dict[str, Tensor]:
+        theirs = {f"{rank}/{name}": t for rank, state in self._their_states.items() for name, t in state.items()}
+        return super().state() | theirs
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """A rank that the backup does not know keeps its own random state, and starts from rank 0's loss scale."""
+        super().restore(state)
+        scaling = {name: tensor.clone() for name, tensor in super().state().items() if name != "random"}
+        for rank in self._others:
+            own = {name.partition("/")[2]: tensor for name, tensor in state.items() if name.startswith(f"{rank}/")}
+            self._their_states[rank] = own
+        self._group.send({rank: ("restore", own or scaling) for rank, own in self._their_states.items()})
+
+
+class Follower(DeviceWorker):
+    """The worker of any other rank."""
+
+    def __init__(self, model: Dalle, group: Group) -> None:
+        super().__init__(model)
+        self._group = group
+        group.connect_devices(model.device)
+
+    def hand_over(self) -> None:
+        self._group.reduce(self.sums)
+        self.start_afresh()
+        self._group.send({0: self.state()})
+
+    def take_weights(self, buffers: Mapping[str, Tensor]) -> None:
+        self._group.broadcast(self.fresh)
+        self.load({**buffers, **self.gradients})
+
+
+def command(group: Group, name: str, *arguments: Any) -> None:
+    """Have all the other ranks do one thing."""
+    group.send(dict.fromkeys(range(1, group.size), (name, *arguments)))
+
+
+def follow(group: Group, **further_commands: Callable[..., object]) -> None:
+    """Obey rank 0, from which all settings come, until it leaves."""
+    with suppress(Dismissed, UserError), group:  # rank 0 shows the error
+        worker = _follower(group, **group.receive(0))
+        methods = worker.settle, worker.compute, worker.hand_over, worker.discard, worker.take_weights, worker.restore
+        commands: dict[str, Any] = {method.__name__: method for method in methods} | further_commands
+        while True:
+            name, *arguments = group.receive(0)
+            commands[name](*arguments)
+
+
+def _follower(
+    group: Group, shape: str, device: str, precision: Any, kept_layers: int | None, seed: int, threads: int
+) -> Follower:
+    torch.set_num_threads(threads)
+    torch.manual_seed(derive_seed(seed, group.rank))
+    model = Dalle(ModelSettings.model_validate_json(shape))
+    return Follower(model.configure(group.device(device), precision, kept_layers), group)
