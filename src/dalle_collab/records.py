@@ -11,11 +11,12 @@ from dalle_collab.config.run import RunSettings
 LINEAGE_LENGTH = 8
 REPORTS_KEPT = 16
 MAX_CLAIMS = 64
+MAX_LOSS = 1e4
 MAX_PICTURE_BYTES = 256 * 1024
 
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Rate = Annotated[float, Field(ge=0, le=1e12)]
-Loss = Annotated[float, Field(ge=0, le=1e4)]
+Loss = Annotated[float, Field(ge=0, le=MAX_LOSS)]
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
 Label = Annotated[str, Field(max_length=64)]
 

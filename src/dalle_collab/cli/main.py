@@ -24,6 +24,7 @@ COMMANDS = {
     "dalle-collab prepare": "prepare:Prepare",
     "dalle-collab init": "organiser:Init",
     "dalle-collab invite": "organiser:Invite",
+    "dalle-collab allow": "organiser:Allow",
     "dalle-collab ban": "organiser:Ban",
     "dalle-collab rollback": "organiser:Rollback",
     "dalle-collab doctor": "doctor:Doctor",

@@ -41,6 +41,10 @@ class Averager:
         self.bandwidth = 0.0
         """This peer's upload speed in bytes a second, as its rounds have measured it."""
 
+    @property
+    def last_reducers(self) -> list[str]:
+        return [share.reducer for last in list(self._rounds.values())[-1:] for share in last.shares]
+
     async def open(self) -> None:
         await self._transport.serve("upload", self._within_round(Round.serve_upload))
         await self._transport.serve("receipt", self._within_round(Round.serve_receipt))
@@ -60,7 +64,7 @@ class Averager:
             on_request()
 
         async def contribution() -> tuple[Work, Bytes]:
-            parcel = packing and await asyncio.shield(packing)
+            parcel = await asyncio.shield(packing) if packing else None
             return (parcel.work, parcel.data) if parcel else (Work(), b"")
 
         try:

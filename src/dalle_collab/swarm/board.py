@@ -23,9 +23,12 @@ MAX_LIFETIME = PASS_SECONDS / 2
 """A record never outlives the pass inside it."""
 _LOOKUP_PERIOD = 5.0
 _KINDS: dict[str, tuple[type[Record], int]] = {
-    kind.__name__: (kind, size)
-    for kind, size in [(Status, 2**12), (Metrics, 2**13), (Notice, 2**18), (Evaluation, MAX_PICTURE_BYTES + 2**15)]
+    "Status": (Status, 2**12),
+    "Metrics": (Metrics, 2**13),
+    "Notice": (Notice, 2**18),
+    "Evaluation": (Evaluation, MAX_PICTURE_BYTES + 2**15),
 }
+"""Each kind of record, with the most bytes that it may take."""
 
 Kind = TypeVar("Kind", bound=Record)
 

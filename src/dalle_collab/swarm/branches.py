@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from dalle_collab.records import Author, Head, Status
+from dalle_collab.records import LINEAGE_LENGTH, Author, Head, Status
 
 
 def agreed_head(statuses: Mapping[Author, Status]) -> Head | None:
@@ -22,11 +22,20 @@ def agreed_head(statuses: Mapping[Author, Status]) -> Head | None:
         for digest in status.history:
             backers[digest].add(author.invite)
     electorate = len({author.invite for author in voters})
-    vouched_for = {status.head.digest for status in auxiliaries if _is_current(status, list(voters.values()))}
+
+    def is_backed(head: Head) -> bool:
+        return 2 * len(backers[head.digest]) >= electorate
+
+    backed_heads = [status.head for status in voters.values() if is_backed(status.head)]
+    vouched_for = {
+        status.head.digest
+        for status in auxiliaries
+        if _is_current(status, list(voters.values()))
+        and not any(_far_ahead(head, status.head) for head in backed_heads)
+    }
 
     def rank(status: Status) -> tuple[bool, int, bool, int, int]:
-        head = status.head
-        backed = 2 * len(backers[head.digest]) >= electorate
+        head, backed = status.head, is_backed(status.head)
         vouched = head.digest in vouched_for or (backed and not vouched_for.isdisjoint(status.lineage))
         return (
             vouched,
@@ -38,6 +47,10 @@ def agreed_head(statuses: Mapping[Author, Status]) -> Head | None:
 
     candidates = [*voters.values(), *auxiliaries]
     return max(candidates, key=rank).head if candidates else None
+
+
+def _far_ahead(head: Head, other: Head) -> bool:
+    return (head.generation, head.step) > (other.generation, other.step + LINEAGE_LENGTH)
 
 
 def _is_current(auxiliary: Status, voters: list[Status]) -> bool:

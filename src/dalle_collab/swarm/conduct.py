@@ -49,7 +49,7 @@ class Conduct:
         self.late_to_join, self.late_to_send = Grudges(memory), Grudges(memory)
         """Not waited for. Their work still counts whenever it is in time."""
         self.bad_leaders = Grudges(2 * settings.allreduce_timeout)
-        self.bad_reducers = Grudges(memory)
+        self.bad_reducers, self.boasters = Grudges(memory), Grudges(memory)
         self._charges: dict[str, _Charges] = defaultdict(_Charges)
         self._step = 0
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from dalle_collab import spans
-from dalle_collab.records import Head
+from dalle_collab.records import MAX_LOSS, Head
 from dalle_collab.spans import Spans
 from dalle_collab.swarm.channel import Bytes
 from dalle_collab.swarm.claims import Claims
@@ -69,8 +69,6 @@ class Handover:
         self._request: concurrent.futures.Future[tuple[Work, Head]] | None = None
         self._drained: concurrent.futures.Future[tuple[Work, Head]] | None = None
         self._parcel: Parcel | None = None
-        self.staleness = 0
-        """The age in steps of the oldest sample in the last work that counted."""
 
     @property
     def pending_samples(self) -> int:
@@ -101,7 +99,7 @@ class Handover:
         request, self._request = self._request, None
         if request and request.set_running_or_notify_cancel():
             samples, loss = self._worker.drain(self._replica.gradient)
-            work = Work(samples=samples, loss=min(loss, 1e4), spans=self._positions if samples else ())
+            work = Work(samples=samples, loss=min(loss, MAX_LOSS), spans=self._positions if samples else ())
             self._claims.release(spans.difference(self._positions, work.spans))
             self._positions = ()
             request.set_result((work, self._base))
@@ -145,7 +143,6 @@ class Handover:
         if me in tally.rejected:
             self._claims.release(parcel.work.spans)
             return None
-        self.staleness = self._replica.head.step - parcel.base.step
         return parcel.work
 
     def _is_stale(self, base: Head) -> bool:
@@ -161,4 +158,5 @@ class Handover:
                 values = np.empty(chunk.length, np.float32)
                 decode_chunk(chunk, memoryview(earlier.data)[chunk.wire], earlier.seed, values)
                 mean[chunk.values] += earlier.work.samples / work.samples * (values - mean[chunk.values])
+        work = work.model_copy(update={"age": max(0, self._replica.head.step - base.step)})
         return Parcel(work, layout.encode(mean, seed) if work.samples else b"", seed, round_id, base)

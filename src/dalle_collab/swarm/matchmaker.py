@@ -13,7 +13,7 @@ from dalle_collab.config.run import AveragingSettings
 from dalle_collab.files import derive_seed
 from dalle_collab.records import Head, Status
 from dalle_collab.swarm.conduct import Conduct
-from dalle_collab.swarm.messages import MAX_MEMBERS, MAX_REDUCERS, Plan, Ticket
+from dalle_collab.swarm.messages import MAX_MEMBERS, MAX_REDUCERS, Plan, Tally, Ticket
 from dalle_collab.swarm.overrides.lobby import Group, Lobby
 from dalle_collab.swarm.overrides.transport import Transport
 from dalle_collab.swarm.replica import Replica
@@ -46,7 +46,8 @@ class Matchmaker:
         reduces: bool,
     ) -> None:
         self._roster, self._replica, self._conduct, self._settings = roster, replica, conduct, settings
-        self._me, self._reduces = transport.gate.identity.name, reduces
+        self._transport, self._me, self._reduces = transport, transport.gate.identity.name, reduces
+        self._promised: dict[str, int] = {}
         self.lobby = Lobby(transport, roster.changed.fire)
 
     async def find_group(self) -> Group | None:
@@ -64,10 +65,20 @@ class Matchmaker:
 
         async def follow() -> Group | None:
             if (group := await self.lobby.follow(leader, topic, ticket.to_bytes())) is None:
+                if not await self._transport.dial(leader, []):
+                    self._conduct.bad_leaders.add([leader])
                 await asyncio.sleep(self._roster.period)
             return group
 
         return await first_of(follow(), self._deposed(leader, head))
+
+    def check_promises(self, tally: Tally) -> None:
+        """After a round that this peer led: whoever brought far less than their heartbeat said is believed less."""
+        promised, self._promised = self._promised, {}
+        if tally.counted:
+            self._conduct.boasters.add(peer for peer in promised if tally.counted.get(peer, 0) < promised[peer] // 2)
+        elif promised:
+            self._conduct.boasters.add([max(promised, key=promised.__getitem__)])
 
     def _present(self) -> dict[str, Status]:
         """The peers that are on this state, or are finishing the step that led to it."""
@@ -90,41 +101,47 @@ class Matchmaker:
     async def _tick(self) -> None:
         await self._roster.changed.wait(self._roster.period / 8)
 
-    def _expected_samples(self, peers: set[str], head: Head) -> int:
-        claimed = {self._roster.authors[peer]: self._roster.expected_samples(peer, head) for peer in peers}
-        return sum(self._conduct.allow(claimed).values())
+    def _expected_samples(self, peers: set[str], head: Head) -> dict[str, int]:
+        authors, boasters = self._roster.authors, self._conduct.boasters.current()
+        expected = self._conduct.allow({authors[peer]: self._roster.expected_samples(peer, head) for peer in peers})
+        believed = [peer for peer in peers - boasters if self._roster.statuses[peer].activity == "training"]
+        limit = max((expected[peer] for peer in believed), default=math.inf)
+        return {peer: int(min(samples, limit)) if peer in boasters else samples for peer, samples in expected.items()}
 
     async def _deposed(self, leader: str, head: Head) -> None:
         """Return once `leader` is no longer the one to follow, which includes sitting on a full batch."""
         overdue = 2 * self._settings.matchmaking_time + self._settings.allreduce_timeout
         not_due_at = time.monotonic()
         while self._leader() == leader:
-            if self._expected_samples(set(self._present()), head) < self._settings.target_batch_size:
+            if sum(self._expected_samples(set(self._present()), head).values()) < self._settings.target_batch_size:
                 not_due_at = time.monotonic()
             if leader != self._me and time.monotonic() - not_due_at > overdue:
                 self._conduct.bad_leaders.add([leader])
             await self._roster.changed.wait(self._roster.period)
 
     async def _plan_when_due(self, head: Head) -> bytes:
-        not_due_at, late = time.monotonic(), self._conduct.late_to_join
+        not_due_at, late, were_here = time.monotonic(), self._conduct.late_to_join, set[str]()
         while True:
             await self._tick()
             tickets, present = self._tickets(), self._present()
             joined, missing = set(tickets), present.keys() - tickets.keys()
             late.forgive(joined)
+            late.add(were_here - joined)  # they hung up
+            were_here = joined
             # With half of the peers, this group's step outranks any other; with fewer, it might fork the run.
             has_quorum = 2 * len(joined) > len(present)
             if not (
                 self._roster.is_fresh
                 and (has_quorum or self._roster.agreed == head)
-                and self._expected_samples(joined, head) >= self._settings.target_batch_size
+                and sum((promised := self._expected_samples(joined, head)).values()) >= self._settings.target_batch_size
             ):
                 not_due_at = time.monotonic()
-            elif (has_quorum and missing <= late.current()) or (
+            elif (has_quorum and missing <= late.current() | self._conduct.bad_leaders.current()) or (
                 time.monotonic() - not_due_at > self._settings.matchmaking_time
             ):
                 late.add(missing)
                 if plan := self._plan(tickets):
+                    self._promised = promised
                     return plan.to_bytes()
 
     def _tickets(self) -> dict[str, Ticket]:
@@ -147,7 +164,7 @@ class Matchmaker:
             if peer not in complaints
             or (statuses[peer].role == "auxiliary" and sum(peer in t.complaints for t in tickets.values()) < 2)
         ]
-        reducers = blameless or willing or [peer for peer in trusted if peer == self._me]
+        reducers = blameless or willing[:1] or [peer for peer in trusted if peer == self._me]
         if not reducers:
             return None
         trainers = [peer for peer in members if statuses[peer].role == "trainer"]

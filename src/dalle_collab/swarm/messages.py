@@ -2,7 +2,7 @@
 
 from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from dalle_collab import spans
 from dalle_collab.records import Count, Digest, Label, Loss, Rate, Record
@@ -22,6 +22,8 @@ class Work(Record):
     samples: Annotated[int, Field(ge=0, le=2**40)] = 0
     loss: Loss = 0.0
     spans: Positions = ()
+    age: Count = 0
+    """How many steps old the weights were that the oldest sample was computed on."""
 
     def __add__(self, other: Self) -> "Work":
         samples = self.samples + other.samples
@@ -62,6 +64,12 @@ class Receipt(Record):
     """The samples that each sender counts for."""
     gram: bytes
     """The inner products of the senders' shares, in the order of `works`, as little-endian float32."""
+
+    @model_validator(mode="after")
+    def _check_gram(self) -> Self:
+        if len(self.gram) != 4 * len(self.works) ** 2:
+            raise ValueError("the inner products do not match the senders")
+        return self
 
 
 class Tally(Record):

@@ -15,3 +15,5 @@ class Outcome:
     """How many of the samples were this peer's."""
     is_finite: bool
     """Whether the weights still are."""
+    own_age: int = 0
+    """How many steps old the weights were that the oldest of this peer's samples was computed on."""

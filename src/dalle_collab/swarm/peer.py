@@ -21,7 +21,7 @@ from dalle_collab.swarm.conduct import Conduct
 from dalle_collab.swarm.donor import Donor
 from dalle_collab.swarm.handover import Handover, Training
 from dalle_collab.swarm.matchmaker import Matchmaker
-from dalle_collab.swarm.messages import Plan, Tally, Work
+from dalle_collab.swarm.messages import Tally, Work
 from dalle_collab.swarm.node import Node
 from dalle_collab.swarm.outcome import Outcome
 from dalle_collab.swarm.replica import Replica
@@ -50,7 +50,7 @@ class Peer:
         self._fingerprint, self._training, self._statistics_expiration = fingerprint, training, statistics_expiration
         transport, averaging, folder = node.transport, run.averaging, node.settings.output_dir
         transport.silence = averaging.allreduce_timeout
-        self.handover = training and Handover(replica, training.worker, training.claims)
+        self.handover = Handover(replica, training.worker, training.claims) if training else None
         self.roster = Roster(
             node.board(run.experiment_prefix), node.gate, averaging, run.optimizer.total_steps, self.status
         )
@@ -62,17 +62,21 @@ class Peer:
         self._reports: deque[StepReport] = deque(maxlen=REPORTS_KEPT)
         self._round_started, self._attempts = time.monotonic(), 0
         self._changing_state = asyncio.Lock()
+        self._started = time.monotonic()
 
         # Shared with the thread that trains.
         self.outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
         self.stirred = threading.Event()
         """Set whenever there is something for that thread to look at."""
         self.is_synced = self.is_averaging = self.is_paused = self.is_leaving = False
-        self.halted: str | None = None
 
     @property
     def samples_per_second(self) -> float:
         return self._training.speed.rate if self._training else 0.0
+
+    @property
+    def halted(self) -> str | None:
+        return self.roster.notice.halted if self.roster.notice else None
 
     @property
     def activity(self) -> Activity:
@@ -145,8 +149,13 @@ class Peer:
         return None if agreed is None or self.replica.descends_from(agreed.digest) else agreed
 
     def _has_met_the_run(self) -> bool:
-        """A peer that joined through another never takes silence to mean that it should start a run of its own."""
-        return len(self.roster.statuses) > 1 or not self.node.contacts or self.node.gate.role == "auxiliary"
+        """Silence is never taken as leave to start a second run, or to go on from an old checkpoint."""
+        others = [status for peer, status in self.roster.statuses.items() if peer != self.node.name]
+        if any(status.activity != "syncing" for status in others):
+            return True
+        if self.node.gate.role == "auxiliary":  # after a restart, the trainers need time to find it again
+            return not self.replica.head.step or time.monotonic() - self._started > 2 * self.roster.lifetime
+        return all(status.role != "auxiliary" for status in others) and bool(others or not self.node.contacts)
 
     async def _reach(self, agreed: Head) -> None:
         if await self._catch_up.replay(agreed):
@@ -154,6 +163,8 @@ class Peer:
         await self.roster.changed.wait(self.roster.period)
         if self._behind() != agreed and self.is_synced:
             return  # a passing disagreement is not worth a download
+        if self.is_synced and agreed.generation == self.replica.head.generation:
+            self.conduct.bad_reducers.add(self.averager.last_reducers)  # one may have told members different things
         self._set_synced(False)
         async with self._changing_state:
             if await self._catch_up.download(self._behind() or agreed):
@@ -174,13 +185,10 @@ class Peer:
         self._attempts += 1
         self.is_averaging = True
         try:
-            update = await self.averager.average(group, self.stirred.set)
-            try:
-                await self._apply(update)
-            except ImplausibleMean:
-                self.conduct.bad_reducers.add(reducer for reducer, _ in Plan.from_bytes(group.announcement).reducers)
-                raise
+            await self._apply(await self.averager.average(group, self.stirred.set))
         except RoundFailed as failure:
+            if isinstance(failure, ImplausibleMean):
+                self.conduct.bad_reducers.add(self.averager.last_reducers)
             log.info("The round for step %d failed, and will be done again: %s", head.step + 1, failure)
             self.roster.publish()
         finally:
@@ -194,8 +202,9 @@ class Peer:
                 raise RoundFailed("the run was rolled back")
             if tally.counted:
                 await asyncio.to_thread(self._decode, update)
+            self._matchmaker.check_promises(tally)
             self.conduct.note(tally, self.roster.authors, self.replica.head.step + 1)
-            work = self.handover and self.handover.settle(tally, self.node.name)
+            work = self.handover.settle(tally, self.node.name) if self.handover else None
             if reason := tally.rejected.get(self.node.name):
                 log.warning("The swarm left this peer's gradient out: %s", reason)
             if not tally.counted:
@@ -218,7 +227,17 @@ class Peer:
 
     def _report(self, tally: Tally, work: Work | None) -> None:
         head, counted = self.replica.head, tally.counted[self.node.name] if work else 0
-        self.outcomes.put(Outcome(head, tally.loss, tally.samples, len(tally.counted), counted, self.replica.is_finite))
+        self.outcomes.put(
+            Outcome(
+                head,
+                tally.loss,
+                tally.samples,
+                len(tally.counted),
+                counted,
+                self.replica.is_finite,
+                work.age if work else 0,
+            )
+        )
         if work:
             self._reports.append(
                 StepReport(
@@ -238,7 +257,6 @@ class Peer:
         self._attempts = 0
 
     def _set_synced(self, is_synced: bool) -> None:
-        self.halted = self.roster.notice.halted if self.roster.notice else None
         if is_synced != self.is_synced:
             self._update_outlook()
             self.is_synced = is_synced

@@ -1,6 +1,8 @@
 """The reducer's side of a round: take one share from every trainer, agree on who counts, and average."""
 
 import asyncio
+import math
+import statistics
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,13 +11,13 @@ import numpy as np
 
 from dalle_collab import spans
 from dalle_collab.config.run import AveragingSettings
-from dalle_collab.records import Author
-from dalle_collab.swarm.channel import Bytes, CallFailed
+from dalle_collab.records import MAX_LOSS, Author
+from dalle_collab.swarm.channel import Bytes
 from dalle_collab.swarm.conduct import Conduct
 from dalle_collab.swarm.layout import Chunk, Share, decode_chunk, encode_chunk
 from dalle_collab.swarm.messages import MAX_SPANS, Plan, Receipt, Tally, Work
 from dalle_collab.swarm.quantizer import Floats
-from dalle_collab.swarm.screening import screen
+from dalle_collab.swarm.screening import MIN_VOTERS, Sender, screen
 from dalle_collab.swarm.tasks import Signal
 
 # The 2021 layout's filter can drop most of the rows that a trainer reads.
@@ -85,35 +87,32 @@ class Reducer:
 
     def judge(self, parent: str, receipts: Sequence[Receipt]) -> Tally:
         """Given the same receipts, every reducer comes to the same tally."""
-        senders = [
-            peer
+        works = {
+            peer: item.work
             for peer, item in self._received.items()
-            if all(other.works.get(peer) == item.work for other in receipts)
-        ]
-        works = {peer: self._received[peer].work for peer in senders}
-        samples = np.array([min(receipt.allowances.get(peer, 1) for receipt in receipts) for peer in senders], float)
-        gram = sum((_gram_of(receipt, senders) for receipt in receipts), np.zeros((len(senders),) * 2))
-        invites = [self._received[peer].author.invite for peer in senders]
-        rejected = screen(gram, np.maximum(samples, 1), invites, self._settings.aggregation == "robust")
-        for index, work in enumerate(works.values()):
-            if not work.samples <= spans.count(spans.union(work.spans)) <= _POSITIONS_PER_SAMPLE * work.samples:
-                rejected[index] = f"it claims {work.samples} samples from {spans.count(work.spans)} rows of the data"
-        kept = [index for index in range(len(senders)) if index not in rejected]
-        tally = Tally(
-            round=self._round_id, parent=parent, counted={}, rejected={senders[i]: why for i, why in rejected.items()}
-        )
-        if 2 * samples[kept].sum() < self._settings.target_batch_size:
-            return tally
-        weights = samples[kept] / samples[kept].sum()
-        counted = [works[senders[index]] for index in kept]
-        return tally.model_copy(
-            update={
-                "counted": {senders[index]: int(samples[index]) for index in kept},
-                # Plain Python sums, since BLAS may round differently from one reducer's CPU to the next.
-                "loss": min(1e4, sum(float(w) * work.loss for w, work in zip(weights, counted, strict=True))),
-                "norm": max(0.0, sum((gram[np.ix_(kept, kept)] * np.outer(weights, weights)).ravel().tolist())) ** 0.5,
-                "spans": spans.cover(spans.union(*(work.spans for work in counted)), MAX_SPANS),
-            }
+            if all(receipt.works.get(peer) == item.work for receipt in receipts)
+        }
+        samples = {peer: max(1, min(receipt.allowances.get(peer, 1) for receipt in receipts)) for peer in works}
+        rejected = {peer: why for peer, work in works.items() if (why := _implausible(work))}
+        peers = [peer for peer in works if peer not in rejected]
+        senders = [Sender(self._received[peer].author.invite, samples[peer], works[peer].age) for peer in peers]
+        outliers = screen(_whole_gram(receipts, peers), senders, self._settings.aggregation == "robust")
+        rejected |= {peers[index]: why for index, why in outliers.items()}
+        counted = {peer: samples[peer] for peer in works if peer not in rejected}
+        total = sum(counted.values())
+        if 2 * total < self._settings.target_batch_size:
+            return Tally(round=self._round_id, parent=parent, counted={}, rejected=rejected)
+        weights = np.array(list(counted.values())) / total
+        # fsum, since BLAS may round differently from one reducer's CPU to the next.
+        square = math.fsum((_whole_gram(receipts, list(counted)) * np.outer(weights, weights)).flat)
+        return Tally(
+            round=self._round_id,
+            parent=parent,
+            counted=counted,
+            rejected=rejected,
+            loss=mean_loss([(works[peer].loss, counted[peer]) for peer in counted]),
+            norm=math.sqrt(square) if 0 < square < math.inf else 0.0,
+            spans=spans.cover(spans.union(*(works[peer].spans for peer in counted)), MAX_SPANS),
         )
 
     def average(self, tally: Tally) -> bytearray:
@@ -141,9 +140,28 @@ class Reducer:
         return rows
 
 
-def _gram_of(receipt: Receipt, senders: Sequence[str]) -> np.ndarray:
-    size, order = len(receipt.works), {peer: index for index, peer in enumerate(receipt.works)}
-    if len(receipt.gram) != 4 * size * size:
-        raise CallFailed("a malformed receipt")
-    rows = [order[peer] for peer in senders]
-    return np.frombuffer(receipt.gram, "<f4").reshape(size, size)[np.ix_(rows, rows)].astype(float)
+def mean_loss(losses: Sequence[tuple[float, int]]) -> float:
+    """The sample-weighted mean of the plausible losses, so that no one trainer can have the run rolled back."""
+    usual = statistics.median_low(loss for loss, _ in losses)
+    kept = [
+        (loss, samples) for loss, samples in losses if len(losses) < MIN_VOTERS or abs(loss - usual) <= usual / 2 + 1
+    ]
+    return min(MAX_LOSS, math.fsum(loss * samples for loss, samples in kept) / sum(samples for _, samples in kept))
+
+
+def _implausible(work: Work) -> str | None:
+    rows = spans.count(spans.union(work.spans))
+    if work.samples <= rows <= _POSITIONS_PER_SAMPLE * work.samples:
+        return None
+    return f"it claims {work.samples} samples from {rows} rows of the data"
+
+
+def _whole_gram(receipts: Sequence[Receipt], peers: Sequence[str]) -> np.ndarray:
+    """The inner products of whole gradients, which are the sums of those of their shares."""
+    gram = np.zeros((len(peers), len(peers)))
+    for receipt in receipts:
+        order = {peer: index for index, peer in enumerate(receipt.works)}
+        rows = [order[peer] for peer in peers]
+        with np.errstate(invalid="ignore"):
+            gram += np.frombuffer(receipt.gram, "<f4").reshape(len(order), len(order))[np.ix_(rows, rows)]
+    return gram

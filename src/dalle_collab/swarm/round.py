@@ -91,7 +91,8 @@ class Round:
         try:
             return await first_of(self._collect(), contribute())
         finally:
-            for outcome in (self._receipt, *self._parts):
+            outcomes: list[asyncio.Future] = [self._receipt, *self._parts]
+            for outcome in outcomes:
                 if not outcome.done():
                     outcome.set_result(None)
 

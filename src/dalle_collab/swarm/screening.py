@@ -1,47 +1,99 @@
 """Which contributions to leave out of the mean, judged from their inner products alone.
 
-A healthy trainer's gradient is the true one plus noise that shrinks with its samples, so `samples * distance ** 2` from
-the centre is about the same for all of them, however fast or slow. Whoever is far above that is left out. Nobody else
-is clipped or reweighted, so a healthy round gives exactly the sample-weighted mean.
+A healthy trainer's gradient is the true one plus noise that shrinks with its samples. So any two healthy gradients have
+about the same inner product, however fast or slow their trainers are, and the rest of each one's length is its noise.
+Outliers are left out whole and nobody is clipped, so a healthy round gives exactly the sample-weighted mean.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 MIN_VOTERS = 3
-SPREAD_LIMIT = 8.0
-OPPOSITION_LIMIT = -0.25
+LENGTH_LIMIT = 3.0
+COSINE_NOISE = 0.15
+"""About three standard deviations of the cosine between two healthy gradients."""
+QUANTIZATION_NOISE = 0.2
+"""More than the share of a gradient's squared length that even two bits turn into noise."""
+LARGE_CLAIM = 4.0
 
 Array = NDArray[np.float64]
 
 
-def screen(gram: Array, samples: Array, invites: Sequence[str], robust: bool) -> dict[int, str]:
+@dataclass(frozen=True)
+class Sender:
+    invite: str
+    samples: int
+    age: int
+    """Gradients of different weights may rightly point different ways."""
+
+
+def screen(gram: Array, senders: Sequence[Sender], robust: bool) -> dict[int, str]:
     """The senders to reject, by index, each with the evidence."""
-    finite = np.isfinite(np.diag(gram))
-    rejected = {int(index): "its gradient is not finite" for index in np.flatnonzero(~finite)}
-    kept = np.flatnonzero(finite)
-    if robust and len({invites[index] for index in kept}) >= MIN_VOTERS:
-        # An invite has one vote, however many identities it uses.
-        names = [invites[index] for index in kept]
-        votes = np.array([1 / names.count(name) for name in names])
-        outliers = _outliers(gram[np.ix_(kept, kept)], samples[kept], votes)
-        rejected |= {int(kept[index]): evidence for index, evidence in outliers.items()}
+    rejected = {
+        index: "its gradient is not finite" if square else "its gradient is zero"
+        for index, square in enumerate(np.diag(gram))
+        if not 0 < square < np.inf
+    }
+    for test in (_too_long, _astray, _too_noisy) if robust else ():
+        kept = [index for index in range(len(senders)) if index not in rejected]
+        if test is not _too_long and kept:
+            usual_age = Counter(senders[index].age for index in kept).most_common(1)[0][0]
+            kept = [index for index in kept if senders[index].age == usual_age]
+        identities = Counter(senders[index].invite for index in kept)
+        if len(identities) >= MIN_VOTERS:
+            samples = np.array([senders[index].samples for index in kept], float)
+            votes = np.array([1 / identities[senders[index].invite] for index in kept])  # one vote an invite
+            rejected |= {kept[index]: evidence for index, evidence in test(gram[np.ix_(kept, kept)], samples, votes)}
     return rejected
 
 
-def _outliers(gram: Array, samples: Array, votes: Array) -> dict[int, str]:
-    squares = np.diag(gram)
-    # For two healthy senders, this is an estimate of the variance of one sample's gradient.
-    spreads = np.maximum(squares[:, None] + squares - 2 * gram, 0) / (1 / samples[:, None] + 1 / samples)
-    spread = np.array([_median(row, votes) for row in spreads])
-    # Quantization alone parts two equal gradients by a fraction of their length.
-    typical = max(_median(spread, votes), 0.01 * _median(squares * samples, votes), 1e-30)
-    return {
-        int(index): f"its gradient lies {np.sqrt(spread[index] / typical):.3g} times as far out as its samples allow"
-        for index in np.flatnonzero(spread > SPREAD_LIMIT * typical)
-    }
+def _too_long(gram: Array, samples: Array, votes: Array) -> Iterator[tuple[int, str]]:
+    lengths = np.sqrt(np.diag(gram))
+    for index, length in enumerate(lengths):
+        expected = _median(lengths * np.sqrt(np.maximum(1, samples / samples[index])), votes)
+        if length > LENGTH_LIMIT * expected > 0:
+            yield index, f"its gradient is {length / expected:.3g} times as long as the others'"
+
+
+def _astray(gram: Array, samples: Array, votes: Array) -> Iterator[tuple[int, str]]:
+    usual, cosines = _agreement(_cosines(gram), votes)
+    # A gradient of fewer samples is mostly noise, so it has less in common with the others, and varies more.
+    fewer = np.sqrt(np.maximum(1, _median(samples, votes) / samples))
+    for index in np.flatnonzero((cosines < usual / fewer / 2 - COSINE_NOISE * fewer) & (usual > COSINE_NOISE)).tolist():
+        yield index, f"its gradient's cosine with the others' is {cosines[index]:.2f}, and theirs {usual:.2f}"
+
+
+def _too_noisy(gram: Array, samples: Array, votes: Array) -> Iterator[tuple[int, str]]:
+    """Whoever claims many times the usual samples must show less than the usual noise."""
+    squares, usual_samples = np.diag(gram), _median(samples, votes)
+    signal, alignments = _agreement(gram, votes)
+    noises = squares - 2 * alignments + signal
+    allowed = _median(noises, votes) * (2 * usual_samples / samples + 0.25) + QUANTIZATION_NOISE * squares
+    for index in np.flatnonzero((samples >= LARGE_CLAIM * usual_samples) & (noises > allowed)).tolist():
+        yield (
+            index,
+            f"it claims {samples[index]:.0f} samples, but its gradient is as noisy as one of {usual_samples:.0f}",
+        )
+
+
+def _agreement(gram: Array, votes: Array) -> tuple[float, Array]:
+    """The mean inner product within the majority that agrees best, and each sender's mean with that majority."""
+    order = np.argsort([-_median(-row, votes) for row in _cosines(gram)], kind="stable")[::-1]
+    majority = order[: np.searchsorted(np.cumsum(votes[order]), votes.sum() / 2 + 1e-9) + 1]
+    weights = np.zeros_like(gram)
+    weights[:, majority] = votes[majority]
+    np.fill_diagonal(weights, 0)
+    alignments = (gram * weights).sum(axis=1) / weights.sum(axis=1)
+    return float(alignments[majority].mean()), alignments
+
+
+def _cosines(gram: Array) -> Array:
+    lengths = np.maximum(np.sqrt(np.diag(gram)), 1e-30)
+    return gram / np.outer(lengths, lengths)
 
 
 def _median(values: Array, votes: Array) -> float:

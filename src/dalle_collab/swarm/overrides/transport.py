@@ -7,7 +7,7 @@ them, travel here as guarded and bounded streams.
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -29,7 +29,7 @@ MAX_CALLS_FROM_A_PEER = 128
 _DAEMON_ERRORS = (ControlFailure, P2PDaemonError, OSError, EOFError)
 _PROTOBUF_MARK = b"p"  # an empty protobuf would otherwise look like a keep-alive
 
-Handler = Callable[[Channel], Awaitable[None]]
+Handler = Callable[[Channel], Coroutine[Any, Any, None]]
 
 
 class Transport(P2P):

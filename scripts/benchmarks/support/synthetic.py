@@ -1,0 +1,171 @@
+"""A real swarm peer around a made-up model, for tests and benchmarks of the network.
+
+Each sample pulls the weights toward a target of its own, and computing is a timed wait. Everything else is what
+`dalle-train` runs. A peer is a thread with its own libp2p daemon; `python -m` this module makes it a process.
+"""
+
+import json
+import signal
+import sys
+import threading
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dalle_collab import spans
+from dalle_collab.config.peer import PeerSettings
+from dalle_collab.config.run import RunSettings
+from dalle_collab.config.sources import build
+from dalle_collab.optim import Lamb8bit
+from dalle_collab.swarm.claims import Claims
+from dalle_collab.swarm.handover import Training
+from dalle_collab.swarm.node import Node
+from dalle_collab.swarm.overrides.optimizer import SwarmOptimizer
+from dalle_collab.swarm.peer import Peer
+from dalle_collab.swarm.replica import Replica
+from dalle_collab.swarm.speed import Speed
+from dalle_collab.trust.keys import Key
+from dalle_collab.trust.passes import Gate
+
+QUICK = {
+    "target_batch_size": 32,
+    "warmup_steps": 0,
+    "total_steps": 10**6,
+    "learning_rate": 0.001,
+    "overlap": False,
+    "heartbeat_period": 0.2,
+    "matchmaking_time": 2.0,
+    "allreduce_timeout": 4.0,
+}
+PASS_SIZE, SHARD_SIZE = 4000, 500
+_NOISE_LENGTH = 2**16
+
+
+class Worker:
+    def __init__(self, layout, batch, seconds):
+        self.batch, self.seconds, self.pending_samples = batch, seconds, 0
+        self.spoil = lambda mean, samples: samples
+        """Tests put a fault here. It may change the gradient, and returns the samples to claim."""
+        self.drained = []
+        self._layout, self._positions = layout, ()
+
+    def compute(self, positions):
+        time.sleep(self.seconds)
+        self._positions = spans.union(self._positions, positions)
+        self.pending_samples += spans.count(positions)
+
+    def drain(self, mean):
+        samples = self.pending_samples
+        gradient_of(self._positions, out=mean)
+        self.drained.append(self._positions)
+        self.discard()
+        return self.spoil(mean, samples), 1.0
+
+    def load(self, weights):
+        pass
+
+    def discard(self):
+        self._positions, self.pending_samples = (), 0
+
+
+def gradient_of(positions, out):
+    """The mean over those samples of a common direction plus noise of each sample's own."""
+    noise = np.zeros(_NOISE_LENGTH, np.float32)
+    for start, stop in positions:
+        for position in range(start, stop):
+            noise += np.random.default_rng(position).random(_NOISE_LENGTH, np.float32) - 0.5
+    pattern = torch.from_numpy(
+        np.cos(np.arange(_NOISE_LENGTH, dtype=np.float32)) / 4 + noise / max(spans.count(positions), 1)
+    )
+    for part in out.split(_NOISE_LENGTH):
+        part.copy_(pattern[: len(part)] / 100)
+    return out
+
+
+def make_replica(shapes, run, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    model = torch.nn.ParameterList([torch.rand(shape, generator=generator) - 0.5 for shape in shapes])
+    return Replica(model, run.averaging.wire_bits, lambda p: Lamb8bit(p, threads=1), run.optimizer.learning_rate_at)
+
+
+class SyntheticPeer:
+    def __init__(
+        self, folder, role="trainer", shapes=((512, 256), (100,)), batch=4, seconds=0.04, run=None, seed=0, **settings
+    ):
+        self.run = build(RunSettings, QUICK | (run or {}))
+        self.settings = PeerSettings(output_dir=folder, **settings)
+        self.replica = make_replica(shapes, self.run, seed)
+        self.worker = Worker(self.replica.layout, batch, seconds) if role == "trainer" else None
+        self.gate = Gate(Key.load_or_create(self.settings.identity_of(role)), role, Path(folder).name)
+        self.outcomes, self.error = [], None
+        self.on_outcome = lambda outcome: None
+        self._stopping, self._cleanup = threading.Event(), ExitStack()
+
+    def start(self):
+        self.node = self._cleanup.enter_context(Node(self.settings, self.gate, self.settings.initial_peers))
+        self.name, self.address = self.node.name, next(iter(self.node.addresses), None)
+        training = self.worker and Training(self.worker, Claims(PASS_SIZE, _shards), Speed(), "none")
+        self.peer = Peer(self.node, self.run, "0" * 32, self.replica, training)
+        self.optimizer = self._cleanup.enter_context(SwarmOptimizer(self.peer))
+        self._thread = threading.Thread(target=self._loop, args=[training], daemon=True)
+        self._thread.start()
+        return self
+
+    def stop(self):
+        self.signal(signal.SIGCONT)
+        self._stopping.set()
+        self._cleanup.close()
+
+    def signal(self, number):
+        """To the others, killing or freezing the daemon is the same as killing or freezing the peer."""
+        if hasattr(self, "node") and self.node.transport._child.returncode is None:
+            self.node.transport._child.send_signal(number)
+
+    @property
+    def step(self):
+        return self.replica.head.step
+
+    def _loop(self, training):
+        try:
+            while not self._stopping.is_set():
+                if self.optimizer.wants_samples:
+                    with training.speed.timing(self.worker.batch):
+                        self.worker.compute(self.optimizer.claim(self.worker.batch))
+                for outcome in self.optimizer.step():
+                    self.outcomes.append(outcome)
+                    self.on_outcome(outcome)
+                if self.optimizer.is_finished:
+                    time.sleep(0.05)
+        except Exception as error:
+            self.error = error
+
+
+def _shards(pass_):
+    return [(start, start + SHARD_SIZE) for start in range(pass_ * PASS_SIZE, (pass_ + 1) * PASS_SIZE, SHARD_SIZE)]
+
+
+def main(folder, options):
+    """Prints its address, then a line of JSON for each step."""
+    torch.set_num_threads(1)
+    peer = SyntheticPeer(Path(folder), **json.loads(options))
+
+    def tell(outcome):
+        facts = {"step": outcome.head.step, "digest": outcome.head.digest, "time": time.time(), "age": outcome.own_age}
+        print(json.dumps(facts | {"own_samples": outcome.own_samples, "trainers": outcome.trainers}), flush=True)
+
+    peer.on_outcome = tell
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        print("address", peer.start().address, flush=True)
+        while not peer.error:
+            time.sleep(0.5)
+        raise peer.error
+    finally:
+        peer.stop()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
