@@ -1,5 +1,6 @@
 """Puts the parts together. Each is built when it is first asked for, so a peer pays only for what it uses."""
 
+import hashlib
 import os
 from contextlib import ExitStack
 from functools import cached_property
@@ -8,13 +9,11 @@ from typing import TYPE_CHECKING, Self
 import torch
 from threadpoolctl import threadpool_limits
 
-from dalle_collab.checkpoint import Checkpoint
 from dalle_collab.config.peer import ReplicaSettings
 from dalle_collab.config.run import RunSettings
-from dalle_collab.data import Order, Reader, Tokenizer
-from dalle_collab.errors import UserError
+from dalle_collab.data import Order, Reader
 from dalle_collab.files import derive_seed
-from dalle_collab.inputs import Inputs
+from dalle_collab.inputs import Inputs, PinnedInputs
 from dalle_collab.model import Dalle
 from dalle_collab.optim import Lamb8bit
 from dalle_collab.records import Role
@@ -37,7 +36,7 @@ class TrainingTask:
         self._requested, self.peer, self.role = run, peer, role
         self._cleanup = ExitStack()
         self.speed = Speed()
-        self.threads = peer.threads or min(_usable_cores(), MAX_DEFAULT_THREADS)
+        self.threads = peer.threads or min(usable_cores(), MAX_DEFAULT_THREADS)
         torch.set_num_threads(self.threads)
         threadpool_limits(self.threads)
 
@@ -64,7 +63,11 @@ class TrainingTask:
 
     @cached_property
     def inputs(self) -> Inputs:
-        return Inputs(self._given.inputs, self.peer.cache_dir, int(self.peer.data_cache_gb * 2**30))
+        own, cache = self._requested.inputs, (self.peer.cache_dir, int(self.peer.data_cache_gb * 2**30))
+        if self.is_alone or (charter := self.membership.charter) is None:
+            return Inputs(own, *cache)
+        origin = self.membership.folder or self.membership.fetch
+        return PinnedInputs(own, *cache, charter, origin, starts_the_run=self.role == "auxiliary")
 
     @cached_property
     def run(self) -> RunSettings:
@@ -72,7 +75,10 @@ class TrainingTask:
 
     @cached_property
     def fingerprint(self) -> str:
-        return self.inputs.fingerprint(self._given)
+        """Two organisers' runs never share one, so a volunteer's backup from the one cannot stray into the other."""
+        fingerprint = self.inputs.fingerprint(self._given)
+        organiser = None if self.is_alone else self.membership.node.gate.organiser
+        return hashlib.sha256(f"{organiser}/{fingerprint}".encode()).hexdigest()[:32] if organiser else fingerprint
 
     @cached_property
     def order(self) -> Order:
@@ -89,8 +95,8 @@ class TrainingTask:
     def model(self) -> Dalle:
         torch.manual_seed(self.peer.seed)
         model = Dalle(self.run.model)
-        if self._given.inputs.initial_weights:
-            model.load_state_dict(self._initial_checkpoint(self._given.inputs.initial_weights).tensors("model"))
+        if weights := self.inputs.initial_weights(self.run.model):
+            model.load_state_dict(weights)
         return model
 
     @cached_property
@@ -121,23 +127,6 @@ class TrainingTask:
         node, expiration = self.membership.node, self.peer.statistics_expiration
         return SwarmOptimizer(Peer(node, self.run, self.fingerprint, self.replica, training, reduces, expiration))
 
-    def _initial_checkpoint(self, source: str) -> Checkpoint:
-        checkpoint = Checkpoint.open(source, self.peer.cache_dir)
-        theirs, ours = checkpoint.settings.model, self.run.model
-        if theirs != ours:
-            flags = [f"{name} is {value}" for name, value in theirs if value != getattr(ours, name)]
-            raise UserError(f"initial_weights is a model of another shape: its {', '.join(flags)}")
-        if (folder := checkpoint.asset("tokenizer")) and Tokenizer.load(folder).digest != self.inputs.tokenizer.digest:
-            raise UserError(f"initial_weights was trained with another tokenizer; pass --tokenizer_path {folder}")
-        if (folder := checkpoint.asset("codec")) and self.inputs.train.codec_digest:
-            from dalle_collab.codec import load_codec
 
-            if load_codec(folder).digest != self.inputs.train.codec_digest:
-                raise UserError(
-                    f"initial_weights was trained with another codec; prepare the data with --codec {folder}"
-                )
-        return checkpoint
-
-
-def _usable_cores() -> int:
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

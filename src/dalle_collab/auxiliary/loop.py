@@ -1,18 +1,30 @@
 """The auxiliary peer's loop. Averaging goes on in the background; this looks after what the steps leave behind."""
 
 import logging
+import shutil
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
+from dalle_collab import liveness
 from dalle_collab.archive import Archive
 from dalle_collab.auxiliary.guard import MAX_ROLLBACKS, Guard
 from dalle_collab.checkpoint import Checkpoint
+from dalle_collab.checkpoint.naming import Place, latest_first, place_of
 from dalle_collab.chronicle import Chronicle
 from dalle_collab.config.auxiliary import AuxiliarySettings
 from dalle_collab.config.run import RunSettings
-from dalle_collab.records import Notice
+from dalle_collab.errors import UserError
+from dalle_collab.files import staged
+from dalle_collab.inputs import PinnedInputs
+from dalle_collab.records import Evaluation, Notice
 from dalle_collab.swarm.addresses import is_loopback
+from dalle_collab.swarm.file_service import serve_files
+from dalle_collab.swarm.observer import gather_news
 from dalle_collab.swarm.outcome import Outcome
 from dalle_collab.task import TrainingTask
+
+if TYPE_CHECKING:
+    from dalle_collab.auxiliary.publisher import Publisher
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +39,18 @@ class Auxiliary:
         self._task, self._settings, self._node = task, settings, task.membership.node
         self._chronicle = Chronicle(task)
         root = settings.local_path or settings.output_dir / "checkpoints"
+        if isinstance(task.inputs, PinnedInputs):
+            self._node.run(serve_files(self._node.transport, task.inputs.open_file))
+        if papers := task.membership.papers:
+            papers.checkpoints = lambda: [place_of(folder).step for folder in latest_first(root)]
         self._archive = Archive(task, root, settings.save_checkpoint_step_interval, self._chronicle.hooks)
         self._guard = Guard(root / "guard.json")
-        if resumed := self._archive.resume():
-            self._guard.saved(resumed.generation, resumed.step)
+        self._publisher = self._make_publisher()
+        if resumed := self._resume():
+            self._note_saved(resumed)
         self._optimizer = task.swarm_optimizer(None, reduces=settings.assist_in_averaging)
         if task.run.evaluator is None:
-            self._archive.evaluate_in_background("cpu", self._optimizer.publish)
+            self._archive.evaluate_in_background("cpu", self._publish_evaluation)
 
     def run(self) -> None:
         with ExitStack() as stack:
@@ -42,28 +59,74 @@ class Auxiliary:
             stack.enter_context(self._optimizer)
             self._post_notice()
             self._say_how_to_join()
+            if self._publisher:
+                board, evaluator = self._optimizer.peer.roster.board, self._task.run.evaluator
+                self._publisher.start(lambda: self._node.run(gather_news(board, self._node.gate, evaluator)))
+                stack.callback(self._publisher.stop)
             while True:
+                self._node.soon(liveness.beat, self._settings.stall_timeout)
                 for outcome in self._optimizer.step():
                     self._chronicle.record(outcome)
+                    if self._publisher:
+                        self._publisher.add_loss(outcome.head.step, outcome.loss)
                     self._watch(outcome)
                 if self._archive.is_due():
                     self._save()
                 self._obey_rollback_order()
                 self._post_notice()
 
+    def _make_publisher(self) -> "Publisher | None":
+        settings, run = self._settings, self._task.fingerprint
+        if settings.repo_url is None:
+            return None
+        from dalle_collab.auxiliary.hub import Repository
+        from dalle_collab.auxiliary.publisher import Publisher
+
+        repository = Repository(settings.repo_url, settings.private, run, settings.resume_from == settings.repo_url)
+        return Publisher(repository, self._archive.store, run, settings.upload_interval)
+
+    def _resume(self) -> Checkpoint | None:
+        """From the later of this peer's checkpoints and the Hub's or, with neither, from `resume_from`."""
+        liveness.beat(float("inf"))  # a download may take an hour, and the Hub's client has timeouts of its own
+        if self._publisher:
+            self._publisher.recover()
+        if (resumed := self._archive.resume()) or not (source := self._settings.resume_from):
+            return resumed
+        theirs = Checkpoint.open(source, self._settings.cache_dir)
+        if not theirs.has("optimizer") or "progress" not in theirs.extra:
+            raise UserError(f"{source} has no optimizer state to resume; start from it with --initial_weights")
+        theirs.verify()
+        with staged(copy := self._archive.store.root / str(Place(theirs.generation, theirs.step))) as draft:
+            shutil.copytree(theirs.folder, draft)
+        try:
+            return self._archive.resume()
+        except UserError:
+            shutil.rmtree(copy)
+            raise UserError(f"{source} is of another model, experiment_prefix or data than this run") from None
+
     def _say_how_to_join(self) -> None:
-        if self._node.gate.organiser:
-            log.info("Serving the run. Let volunteers in with: dalle-collab invite RUN_DIR --name NAME")
-            return
         addresses = [address for address in self._node.addresses if not is_loopback(address)] or self._node.addresses
+        if self._node.gate.organiser:
+            log.info("Serving the run at %s. Let volunteers in with dalle-collab invite", " ".join(addresses))
+            return
         flags = " ".join(addresses) + ("" if self._settings.authorize else " --authorize False")
         print(f"To join, run dalle-train with this run's settings and --initial_peers {flags}", flush=True)
 
     def _save(self) -> None:
         if self._settings.store_checkpoints and self._optimizer.peer.is_synced:
-            self._archive.protected = self._guard.protected
+            self._archive.protected = self._guard.protected + (self._publisher.protected if self._publisher else [])
             if checkpoint := self._archive.save():
-                self._guard.saved(checkpoint.generation, checkpoint.step)
+                self._note_saved(checkpoint)
+
+    def _note_saved(self, checkpoint: Checkpoint) -> None:
+        self._guard.saved(checkpoint.generation, checkpoint.step)
+        if self._publisher:
+            self._publisher.submit(checkpoint)
+
+    def _publish_evaluation(self, evaluation: Evaluation) -> None:
+        self._optimizer.publish(evaluation)
+        if self._publisher:
+            self._publisher.stir()
 
     def _post_notice(self) -> None:
         self._optimizer.publish(

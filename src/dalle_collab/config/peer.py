@@ -7,6 +7,7 @@ from platformdirs import user_cache_path
 from pydantic import Field, SecretStr
 
 from dalle_collab.config.base import Settings
+from dalle_collab.liveness import STALL_SECONDS
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
 
@@ -38,6 +39,10 @@ class PeerSettings(Settings):
     """The most that this peer uploads, in megabits a second."""
     name: str = Field("", max_length=64)
     """What others see this peer as, unless its invite is personal and names it."""
+    credit: str = Field("", max_length=64)
+    """The name under which to thank you on the model card. By default you are not named."""
+    use_hub_account: bool = False
+    """Join an organisation's run by publishing this peer's public key under your Hugging Face account."""
     identity_path: Path | None = None
     """This peer's private key, made if it is missing. By default it is kept in output_dir."""
     output_dir: Path = Path("outputs")
@@ -63,6 +68,8 @@ class ReplicaSettings(PeerSettings):
     """Seeds the initial weights, if this peer is the one that starts the run."""
     threads: int | None = Field(None, ge=1)
     """CPU threads. By default, the cores that this process may use, up to 16."""
+    stall_timeout: float = Field(STALL_SECONDS, ge=1)
+    """Seconds that a micro-batch or a checkpoint may take before the peer counts as stalled, and is restarted."""
     data_cache_gb: float = Field(10.0, gt=0)
     """The most disk that downloaded shards take."""
     statistics_expiration: float = Field(600.0, gt=0, le=900)

@@ -2,7 +2,8 @@
 
 import ipaddress
 import json
-from collections.abc import Iterable
+import socket
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -46,6 +47,25 @@ def tcp_port(address: str) -> int | None:
 def is_loopback(address: object) -> bool:
     endpoint = tcp_endpoint(address)
     return endpoint is not None and ipaddress.ip_address(endpoint[0]).is_loopback
+
+
+def is_free(host: str, port: int) -> bool:
+    try:
+        socket.create_server((host, port)).close()
+    except OSError:
+        return False
+    return True
+
+
+def listening(announced: Sequence[str], last_port: int, loopback_only: bool) -> list[str]:
+    """Where to listen: on the announced ports, or else on the port of last time if it is still free."""
+    ip4, ip6 = ("127.0.0.1", "::1") if loopback_only else ("0.0.0.0", "::")
+    places = {
+        f"/ip6/{ip6}/tcp/{port}" if address.startswith(("/ip6/", "/dns6/")) else f"/ip4/{ip4}/tcp/{port}"
+        for address in announced
+        if (port := tcp_port(address))
+    }
+    return sorted(places) or [f"/ip4/{ip4}/tcp/{last_port if is_free(ip4, last_port) else 0}"]
 
 
 class AddressBook:

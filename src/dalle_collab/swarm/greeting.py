@@ -11,10 +11,19 @@ from dalle_collab.records import Count, Record
 from dalle_collab.swarm.addresses import tcp_endpoint
 from dalle_collab.swarm.channel import Channel, Declined
 from dalle_collab.swarm.overrides.transport import Transport
-from dalle_collab.trust.passes import CLOCK_TOLERANCE
+from dalle_collab.trust.charter import TOO_OLD
+from dalle_collab.trust.passes import BANNED, CLOCK_TOLERANCE, EXPIRED
 
 PROTOCOL_VERSION = 1
 _DIAL_BACK_SECONDS = 2.0
+
+
+class WrongClock(UserError):
+    pass
+
+
+class Dismissed(UserError):
+    """A refusal that trying again will not change."""
 
 
 class Hello(Record):
@@ -53,12 +62,12 @@ async def check_version_and_clock(transport: Transport, peer: str) -> None:
     async with transport.call(peer, "hello", guarded=False) as channel:
         hello = await channel.receive(Hello)
     if hello.version > PROTOCOL_VERSION:
-        raise UserError("this dalle-collab is too old for the run; install the latest release and join again")
+        raise UserError(TOO_OLD)
     if hello.version < PROTOCOL_VERSION:
         raise UserError("the run uses an older dalle-collab; ask the organiser which release to install")
     ahead = min(max(hello.time, asked), time.time()) - hello.time
     if abs(ahead) > CLOCK_TOLERANCE:
-        raise UserError(
+        raise WrongClock(
             f"this machine's clock is {abs(ahead):.0f} s {'ahead of' if ahead > 0 else 'behind'} the run's; "
             "turn on network time (on Linux: timedatectl set-ntp true) and join again"
         )
@@ -71,7 +80,11 @@ async def ask_if_reachable(transport: Transport, peer: str, addresses: list[str]
             await channel.send(Whereabouts(addresses=tuple(addresses[:64])))
             return (await channel.receive(Welcome)).reachable
     except Declined as refusal:
-        raise UserError(f"the run refused this peer: {refusal}") from refusal
+        raise refused(refusal) from refusal
+
+
+def refused(refusal: Declined) -> UserError:
+    return (Dismissed if str(refusal) in (BANNED, EXPIRED) else UserError)(f"the run refused this peer: {refusal}")
 
 
 async def _accepts(host: str, port: int) -> bool:

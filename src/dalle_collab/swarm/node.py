@@ -8,11 +8,11 @@ import asyncio
 import concurrent.futures
 import fcntl
 import logging
-import socket
 import tempfile
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import ExitStack, suppress
+from itertools import starmap
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -21,6 +21,7 @@ from hivemind.dht.node import DHTNode
 from hivemind.dht.routing import DHTID
 from hivemind.p2p import P2PDaemonError, PeerID
 
+from dalle_collab import liveness
 from dalle_collab.config.peer import PeerSettings
 from dalle_collab.errors import UserError
 from dalle_collab.swarm import addresses, greeting
@@ -38,7 +39,11 @@ Result = TypeVar("Result")
 
 
 class Node:
-    """A context manager. `apply` gets the chance to obtain a credential from a peer before the first guarded call."""
+    """A context manager.
+
+    `apply` gets the chance to obtain a credential from a peer before the first guarded call. `services` are opened
+    before any greeting is answered, so a newcomer never finds one missing.
+    """
 
     transport: Transport
     dht: DHTNode
@@ -54,21 +59,22 @@ class Node:
         gate: Gate,
         initial_peers: Sequence[str],
         apply: Callable[[Transport, str], Awaitable[None]] | None = None,
+        services: Sequence[Callable[[Transport], Awaitable[None]]] = (),
     ) -> None:
         self.settings, self.gate, self.name = settings, gate, gate.identity.name
         self.failure: concurrent.futures.Future[None] = concurrent.futures.Future()
         """Holds the error that ended a vital background job."""
-        self._initial_peers, self._apply = addresses.by_peer(initial_peers), apply
-        self._initial_peers.pop(self.name, None)
+        self.initial_peers, self._apply, self._services = addresses.by_peer(initial_peers), apply, services
+        self.initial_peers.pop(self.name, None)
         self._book = addresses.AddressBook(settings.output_dir / f"{gate.role}.peers.json")
         self._inbox, self._errands = Inbox(gate), Errands()
         self._loop = uvloop.new_event_loop()
-        self._cleanup = ExitStack()
+        self._cleanup, self._has_stopped = ExitStack(), False
 
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
             self._take_folder(cleanup)
-            sockets = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="dalle-")))
+            sockets = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix=liveness.scratch_prefix())))
             threading.Thread(target=self._loop.run_forever, name="swarm", daemon=True).start()
             cleanup.callback(self._stop)
             self.run(self._start(sockets))
@@ -83,6 +89,9 @@ class Node:
 
     def run(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
         """Run a coroutine on the node's loop, from another thread, and wait for it."""
+        if self._has_stopped:
+            coroutine.close()
+            raise UserError("this peer has left the run")
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     def soon(self, callback: Callable[..., object], *arguments: object) -> None:
@@ -92,14 +101,25 @@ class Node:
         """Start a job that this peer cannot do without. Its error surfaces through `failure`."""
 
         def report(job: concurrent.futures.Future[None]) -> None:
-            if not job.cancelled() and job.exception() and not self.failure.done():
-                self.failure.set_exception(job.exception())
+            if not job.cancelled() and (error := job.exception()):
+                self._fail(error)
 
         asyncio.run_coroutine_threadsafe(coroutine, self._loop).add_done_callback(report)
 
     def check(self) -> None:
         if self.failure.done():
             self.failure.result()
+
+    def nobody_answers(self) -> UserError:
+        places = ", ".join(address for peer in self.initial_peers.values() for address in peer)
+        return UserError(
+            f"no peer answers at {places}; check the address, that dalle-aux is running there, "
+            "and that its port is open"
+        )
+
+    def _fail(self, error: BaseException) -> None:
+        if not self.failure.done():
+            self.failure.set_exception(error)
 
     def _take_folder(self, cleanup: ExitStack) -> None:
         self.settings.output_dir.mkdir(parents=True, exist_ok=True)
@@ -114,7 +134,7 @@ class Node:
     async def _start(self, sockets: Path) -> None:
         settings = self.settings
         client_mode = settings.client_mode or self.gate.role == "monitor"
-        if client_mode and not (self._initial_peers or settings.use_ipfs):
+        if client_mode and not (self.initial_peers or settings.use_ipfs):
             raise UserError("there is no run to connect to: pass --join INVITE or --initial_peers ADDRESS")
         self.gate.identity.save(sockets / "identity")
         try:
@@ -136,7 +156,10 @@ class Node:
         except (P2PDaemonError, ValueError) as error:
             raise UserError(f"could not start networking: {error}") from error
         self.addresses = [] if client_mode else [str(address) for address in await self.transport.get_visible_maddrs()]
-        self.reachable = await self._meet_the_run(client_mode)
+        answers = await self._meet_the_run(self.addresses)
+        self.contacts = list(answers)
+        is_told_so = settings.client_mode is False or self.gate.role == "auxiliary"
+        self.reachable = not client_mode and (is_told_so or next(iter(answers.values()), True))
         self.dht = await DHTNode.create(
             p2p=self.transport,
             node_id=DHTID.generate(source=self.name),
@@ -146,7 +169,8 @@ class Node:
             blacklist_time=_RECONNECT_PERIOD,
             backoff_rate=1.0,
         )
-        await greeting.serve_greetings(self.transport)
+        for service in (*self._services, greeting.serve_greetings):
+            await service(self.transport)
         await asyncio.gather(*(self.dht.protocol.call_ping(PeerID.from_base58(peer)) for peer in self.contacts))
         await self.dht.find_nearest_nodes([self.dht.node_id])
         self.keep_running(first_of(self._stay_connected(), self._watch_daemon()))
@@ -161,61 +185,48 @@ class Node:
             )
         if settings.host_maddrs:
             return [str(addresses.parse(address)) for address in settings.host_maddrs]
-        host, port = "127.0.0.1" if unguarded else "0.0.0.0", self._book.port
-        if announced := [endpoint for address in settings.announce_maddrs if (endpoint := addresses.tcp_port(address))]:
-            return [f"/ip4/{host}/tcp/{announced[0]}"]
-        try:
-            socket.create_server((host, port)).close()
-        except OSError:
-            port = 0
-        return [f"/ip4/{host}/tcp/{port}"]
+        run_is_at = [*settings.announce_maddrs, *(place for peer in self.initial_peers.values() for place in peer)]
+        is_rehearsal = self.gate.organiser and run_is_at and all(map(addresses.is_loopback, run_is_at))
+        return addresses.listening(settings.announce_maddrs, self._book.port, bool(unguarded or is_rehearsal))
 
-    async def _meet_the_run(self, client_mode: bool) -> bool:
-        """Greet the peers that this one knows of, and return whether others can reach it."""
-        known = self._book.peers | self._initial_peers
-        greetings = {peer: asyncio.create_task(self._greet(peer, known[peer], client_mode)) for peer in known}
-        waiting = set(greetings.values())
-        while waiting:  # once one peer has answered, the dead ones get only a moment more
-            answered = any(
-                not task.exception() and task.result() is not None for task in {*greetings.values()} - waiting
-            )
-            done, waiting = await asyncio.wait(
-                waiting, timeout=1.0 if answered else None, return_when="FIRST_COMPLETED"
-            )
-            if not done:
-                break
-        for task in waiting:
-            task.cancel()
-        finished = {peer: task for peer, task in greetings.items() if task not in waiting}
-        answers = {
-            p: task.result() for p, task in finished.items() if not task.exception() and task.result() is not None
-        }
-        self.contacts = sorted(answers, key=lambda peer: peer not in self._initial_peers)
-        if not answers:
-            for peer in self._initial_peers:
-                finished[peer].result()
-            if self._initial_peers and self.gate.role != "auxiliary":
-                places = ", ".join(address for peer in self._initial_peers.values() for address in peer)
-                raise UserError(
-                    f"no peer answers at {places}; check the address, that dalle-aux is running there, "
-                    "and that its port is open"
-                )
-        if self.settings.client_mode is False or (self.gate.role == "auxiliary" and not client_mode):
-            return True
-        return not client_mode and (not answers or bool(answers[self.contacts[0]]))
+    async def _meet_the_run(self, own_addresses: list[str]) -> dict[str, bool]:
+        """The peers that answer a greeting, initial peers first, and whether each can reach this one."""
+        answers: dict[str, bool] = {}
+        refusals: list[UserError] = []
+        answered = asyncio.Event()
 
-    async def _greet(self, peer: str, places: list[str], client_mode: bool) -> bool | None:
-        """Whether `peer` can reach this one, or None if it does not answer."""
+        async def meet(peer: str, places: list[str]) -> None:
+            try:
+                answers[peer] = await self._greet(peer, places, own_addresses)
+                answered.set()
+            except CallFailed as error:
+                log.debug("%s did not answer the greeting: %s", peer, error)
+            except UserError as refusal:
+                if peer in self.initial_peers:  # the others may belong to an earlier run
+                    refusals.append(refusal)
+
+        async def meet_all() -> None:
+            await asyncio.gather(*starmap(meet, (self._book.peers | self.initial_peers).items()))
+
+        async def a_moment_after_the_first_answer() -> None:
+            await answered.wait()
+            await asyncio.sleep(1.0)
+
+        await first_of(meet_all(), a_moment_after_the_first_answer())
+        if not answers and refusals:
+            raise refusals[0]
+        if not answers and self.gate.role != "auxiliary" and self.initial_peers:
+            raise self.nobody_answers()
+        return dict(sorted(answers.items(), key=lambda answer: answer[0] not in self.initial_peers))
+
+    async def _greet(self, peer: str, places: list[str], own_addresses: list[str]) -> bool:
+        """Whether `peer` can reach this one."""
         if not await self.transport.dial(peer, places):
-            return None
-        try:
-            await greeting.check_version_and_clock(self.transport, peer)
-            if self._apply and peer in self._initial_peers:
-                await self._apply(self.transport, peer)
-            return await greeting.ask_if_reachable(self.transport, peer, [] if client_mode else self.addresses)
-        except CallFailed as error:
-            log.debug("%s did not answer the greeting: %s", peer, error)
-            return None
+            raise CallFailed("cannot be dialled")
+        await greeting.check_version_and_clock(self.transport, peer)
+        if self._apply and peer in self.initial_peers:
+            await self._apply(self.transport, peer)
+        return await greeting.ask_if_reachable(self.transport, peer, own_addresses)
 
     async def _stay_connected(self) -> None:
         """Keep trying the peers that have gone, so that a restarted peer or a healed partition is found again."""
@@ -224,18 +235,24 @@ class Node:
         while True:
             connected = [info for info in await self.transport.list_peers() if info.peer_id in table]
             self._book.remember(port, {info.peer_id.to_base58(): list(map(str, info.addrs)) for info in connected})
-            for peer, places in (self._book.peers | self._initial_peers).items():
+            for peer, places in (self._book.peers | self.initial_peers).items():
                 if PeerID.from_base58(peer) not in table:
                     self._errands.start(("reconnect", peer), self._reconnect(peer, places))
             await asyncio.sleep(_RECONNECT_PERIOD)
 
     async def _reconnect(self, peer: str, places: list[str]) -> None:
-        if await self.transport.dial(peer, places):
+        try:
+            await self._greet(peer, places, [])
             await self.dht.protocol.call_ping(PeerID.from_base58(peer))
+        except (CallFailed, UserError) as error:
+            # To a banned peer everyone seems to have left, and it would train on alone. Only the word of a peer that
+            # it joined through counts, or any member could send the others home.
+            if isinstance(error, greeting.Dismissed) and peer in self.initial_peers:
+                self._fail(error)
 
     async def _watch_daemon(self) -> None:
         await self.transport.daemon_exited()
-        raise ConnectionError("the libp2p daemon has stopped")
+        raise liveness.Setback("the libp2p daemon has stopped")
 
     def _stop(self) -> None:
         async def unwind() -> None:
@@ -249,5 +266,6 @@ class Node:
                     await asyncio.gather(*jobs, return_exceptions=True)
 
         self._loop.set_exception_handler(lambda *_: None)  # calls that were cut short have nothing to report
-        self.run(unwind())
+        self._has_stopped = True
+        asyncio.run_coroutine_threadsafe(unwind(), self._loop).result()
         self.soon(self._loop.stop)

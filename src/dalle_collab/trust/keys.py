@@ -26,11 +26,14 @@ class Signed(Record):
 
     def open(self, kind: type[Content]) -> Content:
         """The content, or ValueError if `signer` did not sign exactly this as a `kind`."""
+        self.verify(kind)
+        return kind.from_bytes(self.payload)
+
+    def verify(self, kind: type[Record]) -> None:
         try:
             _public_key(self.signer).verify(self.signature, _message(kind, self.payload))
         except InvalidSignature:
             raise ValueError("the signature is wrong") from None
-        return kind.from_bytes(self.payload)
 
 
 class Key:
@@ -65,6 +68,14 @@ class Key:
     def sign(self, content: Record) -> Signed:
         payload = content.to_bytes()
         return Signed(signer=self.name, payload=payload, signature=self._private.sign(_message(type(content), payload)))
+
+
+def is_key_name(name: str) -> bool:
+    try:
+        _public_key(name)
+    except ValueError:
+        return False
+    return True
 
 
 def _message(kind: type[Record], payload: bytes) -> bytes:

@@ -13,6 +13,11 @@ from dalle_collab.trust.keys import Key, Signed
 
 PASS_SECONDS = 1800.0
 CLOCK_TOLERANCE = 3.0
+HUB_INVITE_PREFIX = "hf:"
+"""With an account's name, the invite that a member of the run's organisation is admitted under."""
+
+BANNED = "the organiser has banned this invite"
+EXPIRED = "the invite has expired; ask the organiser for a new one"
 
 
 class Refused(Exception):
@@ -40,6 +45,8 @@ class Pass(Record):
     expires: float
     grants: tuple[Signed, ...] = ()
     """From the organiser down to this pass's signer. Empty in an open run."""
+    credit: Label = ""
+    """The name under which the volunteer chose to appear on the model card."""
 
 
 class Orders(Record):
@@ -68,6 +75,7 @@ class Admission:
     expires: float
     invite_expires: float
     invites: tuple[str, ...]
+    credit: str
 
 
 class Gate:
@@ -81,8 +89,9 @@ class Gate:
         organiser: str | None = None,
         credential: Credential | None = None,
         open_to_all: bool = False,
+        credit: str = "",
     ) -> None:
-        self.identity, self.role, self.name = identity, role, name
+        self.identity, self.role, self.name, self.credit = identity, role, name, credit
         self.organiser, self.credential, self.open_to_all = organiser, credential, open_to_all
         self.orders = Orders()
         self.signed_orders: bytes | None = None
@@ -95,7 +104,14 @@ class Gate:
         if credential is not self.credential or expires - time.time() < PASS_SECONDS / 2:
             credential, expires = self.credential, time.time() + PASS_SECONDS
             key, grants = (credential.key, credential.grants) if credential else (self.identity, ())
-            content = Pass(peer=self.identity.name, name=self.name, role=self.role, expires=expires, grants=grants)
+            content = Pass(
+                peer=self.identity.name,
+                name=self.name,
+                role=self.role,
+                expires=expires,
+                grants=grants,
+                credit=self.credit,
+            )
             signed = key.sign(content).to_bytes()
             self._issued = credential, expires, signed
         return signed
@@ -106,11 +122,11 @@ class Gate:
     def admit(self, peer: str, signed_pass: bytes) -> Author:
         admission, now = self.authenticate(peer, signed_pass), time.time()
         if admission.invite_expires < now:
-            raise Refused("the invite has expired; ask the organiser for a new one")
+            raise Refused(EXPIRED)
         if not now <= admission.expires <= now + PASS_SECONDS + 2 * CLOCK_TOLERANCE:
             raise Refused("the pass is out of date; check this machine's clock")
         if any(invite in self.orders.banned for invite in admission.invites):
-            raise Refused("the organiser has banned this invite")
+            raise Refused(BANNED)
         return admission.author
 
     def allowance_of(self, author: Author) -> int | None:
@@ -136,7 +152,8 @@ class Gate:
         if not grants:
             if self.organiser and (not self.open_to_all or shown.role == "auxiliary"):
                 raise Refused("this run admits by invite; join with --join INVITE")
-            return Admission(Author(peer, peer, shown.name or peer[-8:], shown.role), shown.expires, _NEVER, (peer,))
+            author = Author(peer, peer, shown.name or peer[-8:], shown.role)
+            return Admission(author, shown.expires, _NEVER, (peer,), shown.credit)
         grant = grants[-1]
         if shown.role not in (grant.role, "monitor"):
             raise Refused(f"the invite is for a {grant.role}, not for a {shown.role}")
@@ -146,6 +163,7 @@ class Gate:
             shown.expires,
             min(link.expires or _NEVER for link in grants),
             tuple(link.invite for link in grants),
+            shown.credit,
         )
 
     def _follow(self, chain: tuple[Signed, ...]) -> list[Grant]:

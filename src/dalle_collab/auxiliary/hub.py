@@ -1,0 +1,111 @@
+"""The run's repository on the Hugging Face Hub. It holds one checkpoint at its root, beside the model card."""
+
+import logging
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import RepositoryNotFoundError
+
+from dalle_collab.auxiliary.card import SAMPLES, Story
+from dalle_collab.checkpoint import Checkpoint
+from dalle_collab.checkpoint.manifest import MANIFEST, read_manifest
+from dalle_collab.errors import UserError
+
+log = logging.getLogger(__name__)
+
+STORY = "run-story.json"
+MAX_COMMITS = 5
+
+
+@dataclass(frozen=True)
+class Published:
+    """What the repository holds at one commit."""
+
+    commit: str
+    is_private: bool
+    files: frozenset[str]
+    place: tuple[int, int] | None
+    """The generation and step of its checkpoint."""
+    checkpoint_files: frozenset[str]
+    story: Story | None
+
+
+class Repository:
+    def __init__(self, name: str, private: bool, run: str, may_take_over: bool = False) -> None:
+        self.name, self._private, self._run, self._may_take_over = name, private, run, may_take_over
+        self._hub, self._made_it = HfApi(), False
+
+    def look(self) -> Published | None:
+        try:
+            info = self._hub.model_info(self.name)
+        except RepositoryNotFoundError:
+            return None
+        assert info.sha
+        files = frozenset(file.rfilename for file in info.siblings or ())
+        with tempfile.TemporaryDirectory() as scratch:
+            self._download(files & {MANIFEST, STORY}, info.sha, Path(scratch))
+            manifest = read_manifest(Path(scratch)) if MANIFEST in files else None
+            story = Story.model_validate_json(Path(scratch, STORY).read_bytes()) if STORY in files else None
+        place, names = ((manifest.generation, manifest.step), manifest.files) if manifest else (None, {})
+        return Published(info.sha, bool(info.private), files, place, frozenset(names), story)
+
+    def is_ours(self, published: Published) -> bool:
+        return published.story is not None and published.story.run == self._run
+
+    def download_checkpoint(self, published: Published, folder: Path) -> None:
+        self._download(published.checkpoint_files | {MANIFEST}, published.commit, folder)
+        Checkpoint(folder).verify()
+
+    def upload(self, checkpoint: Checkpoint, story: Story, card: dict[str, bytes]) -> None:
+        """One commit, made only if nobody else has made one meanwhile. UserError means that retrying will not help."""
+        published = self.look() or self._create()
+        self._check_it_may_be_replaced(published)
+        place = (checkpoint.generation, checkpoint.step)
+        if published.place and (published.place > place or (published.place == place and SAMPLES not in card)):
+            log.info("%s already holds step %d", self.name, published.place[1])
+            return
+        checkpoint.verify()
+        made_it = self._made_it or bool(self.is_ours(published) and published.story and published.story.made_repository)
+        content: dict[str, Path | bytes] = {name: checkpoint.folder / name for name in (*checkpoint.files, MANIFEST)}
+        content |= card | {STORY: story.model_copy(update={"made_repository": made_it}).model_dump_json().encode()}
+        stale = (published.checkpoint_files & published.files) - content.keys()
+        title = f"Step {checkpoint.step}" + f", generation {checkpoint.generation}" * bool(checkpoint.generation)
+        self._hub.create_commit(
+            self.name,
+            [*(CommitOperationAdd(*file) for file in content.items()), *map(CommitOperationDelete, stale)],
+            commit_message=title,
+            parent_commit=published.commit,
+        )
+        log.info("Uploaded step %d to %s", checkpoint.step, self.name)
+        if made_it and len(self._hub.list_repo_commits(self.name)) > MAX_COMMITS:
+            self._hub.super_squash_history(self.name, commit_message=title)
+
+    def _create(self) -> Published:
+        self._hub.create_repo(self.name, private=self._private)
+        self._made_it = True
+        # At once, since the first checkpoint may take an hour, and a restart meanwhile would forget who made it.
+        claim = Story(run=self._run, made_repository=True).model_dump_json().encode()
+        self._hub.create_commit(self.name, [CommitOperationAdd(STORY, claim)], commit_message="Start the run")
+        published = self.look()
+        assert published
+        return published
+
+    def _check_it_may_be_replaced(self, published: Published) -> None:
+        if self.is_ours(published) and published.place:
+            return  # the organiser may have made it public since
+        if self._private and not published.is_private:
+            raise UserError(f"{self.name} is public; pass --private False to publish there")
+        holds_a_model = published.place or any(
+            name.endswith((".safetensors", ".bin", ".pt")) for name in published.files
+        )
+        if holds_a_model and not self._may_take_over:
+            raise UserError(
+                f"{self.name} holds another run's model; choose another --repo_url, or carry that run on with "
+                f"--resume_from {self.name}"
+            )
+
+    def _download(self, names: frozenset[str], commit: str, folder: Path) -> None:
+        for name in names:
+            self._hub.hf_hub_download(self.name, name, revision=commit, local_dir=folder)

@@ -1,0 +1,156 @@
+import logging
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from pydantic import Field
+
+from dalle_collab.cli.command import Command
+from dalle_collab.config.peer import default_cache_dir
+from dalle_collab.config.run import RunSettings
+from dalle_collab.errors import UserError
+
+if TYPE_CHECKING:
+    from dalle_collab.organiser.courier import Courier
+    from dalle_collab.organiser.office import Office
+
+log = logging.getLogger(__name__)
+
+
+class _OnARun(Command):
+    positional: ClassVar = ("run_dir",)
+
+    run_dir: Path
+    """The run's folder."""
+
+    def _office(self) -> "Office":
+        from dalle_collab.organiser.office import Office
+        from dalle_collab.trust.run_folder import RunFolder
+
+        return Office(RunFolder(self.run_dir))
+
+
+class Init(_OnARun):
+    """Found a run: make the organiser's key, sign the run's settings, and forecast what it will take."""
+
+    config: str | None = None
+    """A preset (demo, small, paper) or a TOML file."""
+    announce_maddrs: tuple[str, ...] = Field((), max_length=8)
+    """Where volunteers will reach dalle-aux, as /ip4/HOST/tcp/PORT. Without it, the run is a rehearsal on loopback."""
+    admission: Literal["invite", "hub", "open"] | None = None
+    """Who may join: the invited (the default), also the members of --organisation, or anyone."""
+    organisation: str | None = Field(None, pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,59}$")
+    """The Hugging Face organisation whose members may join."""
+    gpus: int = Field(8, ge=1)
+    """For the forecast: how many GPUs you expect."""
+    gpu_tflops: float = Field(15.0, gt=0)
+    """For the forecast: what each of them sustains."""
+    upload_mbps: float = Field(20.0, gt=0)
+    """For the forecast: each volunteer's upload speed, in megabits a second."""
+    cache_dir: Path = Field(default_factory=default_cache_dir)
+    """Where downloads are kept."""
+    shared: RunSettings
+
+    def run(self) -> None:
+        admission = self.admission or ("hub" if self.organisation else "invite")
+        if (admission == "hub") != bool(self.organisation):
+            raise UserError("--admission hub and --organisation NAME go together")
+
+        from dalle_collab.inputs import Inputs
+        from dalle_collab.organiser.forecast import Fleet, forecast
+        from dalle_collab.organiser.founding import found_run
+
+        inputs = Inputs(self.shared.inputs, self.cache_dir)
+        charter = found_run(self.run_dir, self.shared, inputs, self.announce_maddrs, admission, self.organisation)
+        fleet, folder = Fleet(self.gpus, self.gpu_tflops, self.upload_mbps), shlex.quote(str(self.run_dir))
+        print(forecast(charter.settings, inputs.train, charter.data_address is None, fleet), end="\n\n")
+        if not self.announce_maddrs:
+            print("This is a rehearsal: only this machine can join. For a real run, pass --announce_maddrs.")
+        print(f"Keep {self.run_dir / 'organiser.key'} secret, and back it up. Next:")
+        print(f"  dalle-aux --run {folder}\n  dalle-collab invite {folder}{' --name NAME' * (admission == 'invite')}")
+
+
+class Invite(_OnARun):
+    """Print an invite for each name, one a line. An invite is a secret: whoever holds it can join."""
+
+    name: tuple[str, ...] = ()
+    """Whom to invite. With no name, an open run or an organisation's prints its public invite."""
+    role: Literal["trainer", "monitor", "auxiliary"] = "trainer"
+    """A monitor can only read. An auxiliary peer is trusted like your own."""
+    days: float | None = Field(30.0, gt=0)
+    """Days until it expires, or none. Inviting the same name again renews it."""
+    shared: bool = False
+    """For many people, each under their own --name. They have one vote, and are banned together."""
+    allowance: int | None = Field(None, ge=1, le=2**26)
+    """The most samples that it may claim in a step. By default, one whole batch."""
+    initial_peers: tuple[str, ...] = ()
+    """The addresses of further auxiliary peers, to join through when the first is away."""
+
+    def run(self) -> None:
+        office = self._office()
+        peers = tuple(dict.fromkeys([*office.charter.addresses, *self.initial_peers]))
+        if len(peers) > 8 or not all("/p2p/" in address and len(address) <= 256 for address in peers):
+            raise UserError("an invite holds up to 8 addresses, each ending in /p2p/ and an id as dalle-aux prints it")
+        if names := self.name or ("shared",) * self.shared:
+            invites = [office.invite(name, self.role, self.days, self.shared, self.allowance) for name in names]
+        elif office.charter.admission == "invite" or self.model_fields_set & {"role", "days", "allowance"}:
+            raise UserError("say whom to invite with --name NAME, or pass --shared for one that many people use")
+        else:
+            invites = [office.public_invite()]
+        for invite in invites:
+            print(invite.model_copy(update={"addresses": peers}).encode())
+
+
+class _Order(_OnARun):
+    initial_peers: tuple[str, ...] = ()
+    """The addresses of further auxiliary peers, to deliver the order to when the first is away."""
+
+    def _courier(self, office: "Office") -> "Courier":
+        from dalle_collab.organiser.courier import Courier
+
+        return Courier(office, self.initial_peers)
+
+
+class Ban(_Order):
+    """Shut an invite out of the run, whatever identity it comes back with."""
+
+    name: tuple[str, ...] = Field(min_length=1)
+    """An invite's name, a Hub account in an organisation's run, or a peer's id in an open run."""
+    undo: bool = False
+    """Lift the ban."""
+
+    def run(self) -> None:
+        office = self._office()
+        invites = office.ban(self.name, self.undo)
+        self._courier(office).deliver()
+        log.info("%s %s", "Lifted the ban on" if self.undo else "Banned", ", ".join(invites))
+
+
+class Allow(_Order):
+    """Set how many samples an invite may claim in one step, as for a lab with many GPUs."""
+
+    name: str
+    """An invite's name, a Hub account in an organisation's run, or a peer's id in an open run."""
+    samples: int = Field(ge=1, le=2**26)
+    """Its new allowance."""
+
+    def run(self) -> None:
+        office = self._office()
+        office.allow(self.name, self.samples)
+        self._courier(office).deliver()
+        log.info("%s may now claim %d samples a step", self.name, self.samples)
+
+
+class Rollback(_Order):
+    """Take the whole swarm back to a checkpoint, as a new generation of steps."""
+
+    step: int = Field(ge=0)
+    """The step of a checkpoint that an auxiliary peer keeps."""
+
+    def run(self) -> None:
+        office = self._office()
+        courier = self._courier(office)
+        courier.require_checkpoint(self.step)
+        office.roll_back(self.step)
+        courier.deliver()
+        log.info("The run is going back to step %d", self.step)
