@@ -14,6 +14,7 @@ from dalle_collab.checkpoint import MANIFEST, Checkpoint, CheckpointStore, Damag
 from dalle_collab.checkpoint import folder as folder_module
 from dalle_collab.config.run import RunSettings
 from dalle_collab.errors import UserError
+from tests.support.hub import Hub
 
 SETTINGS = RunSettings(experiment_prefix="test")
 
@@ -189,3 +190,21 @@ def test_what_is_not_a_checkpoint_gets_one_message(tmp_path, monkeypatch):
     for source, message in [("outputs", "no intact"), ("outputs/typo", "no checkpoint at"), ("dalle.pt", "import")]:
         with pytest.raises(UserError, match=message):
             Checkpoint.open(source)
+
+
+def test_a_hub_checkpoint_is_fetched_as_needed_from_one_commit(store, tmp_path, monkeypatch):
+    def files_of(checkpoint):
+        return {path.name: path.read_bytes() for path in checkpoint.folder.iterdir()}
+
+    with Hub() as hub:
+        hub.attach(monkeypatch, tmp_path)
+        repository = hub.add("owner/model", files_of(save(store, 1)))
+        hub.add("owner/other", {"config.json": b"{}"})
+        checkpoint = Checkpoint.open("owner/model")
+        repository.commit("a later upload", files_of(save(store, 2)))
+        assert checkpoint.tensors("model")["weight"].tolist() == [1, 1, 1, 1]
+        assert {path.name for path in checkpoint.folder.iterdir()} == {MANIFEST, "model.safetensors"}
+        assert Checkpoint.open("owner/model").step == 2
+        for name, message in [("owner/other", "has no checkpoint.json"), ("owner/typo", "not a folder")]:
+            with pytest.raises(UserError, match=message):
+                Checkpoint.open(name)

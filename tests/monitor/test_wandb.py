@@ -17,7 +17,6 @@ def offline(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     for folder in ("DATA", "CACHE", "CONFIG"):
         monkeypatch.setenv(f"WANDB_{folder}_DIR", str(tmp_path / "wandb-home"))
-    monkeypatch.setattr("dalle_collab.monitor.watcher.WANDB_CLOSING_SECONDS", 120)
     monkeypatch.setattr(wandb_log, "RETRY_SECONDS", 0)
     yield
     wandb.teardown()

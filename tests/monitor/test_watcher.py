@@ -1,6 +1,7 @@
 import logging
 import os
 import signal
+from dataclasses import replace
 
 import pytest
 
@@ -43,6 +44,12 @@ def test_a_restart_loses_and_repeats_nothing_even_after_a_torn_write(start, tmp_
     assert places(logged(tmp_path)) == [(0, step) for step in range(1, 8)]
     assert credit(second) == {"Ada": (525, 7), "Bo": (175, 7)}
     assert len(second.status()["evaluations"]) == 1
+
+
+def test_credit_joins_one_persons_machines_and_parts_those_who_share_an_invite(watcher):
+    laptop, friend = replace(ADA, peer="laptop"), replace(ADA, peer="friend", name="Di")
+    watcher.refresh(snapshot(1, {ADA: [report(1, 50)], laptop: [report(1, 20)], friend: [report(1, 30)]}))
+    assert credit(watcher) == {"Ada": (70, 1), "Di": (30, 1)}
 
 
 def test_another_runs_folder_or_a_foreign_file_is_left_alone(start, tmp_path):

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,7 +55,7 @@ class State(BaseModel):
     settings: RunSettings | None = None
     head: Head | None = None
     contributors: dict[str, Contributor] = {}
-    """By invite."""
+    """By invite and name, since many people may share an invite."""
     newest: list[Step] = []
     """Saved here, with their credit, before they go to metrics.jsonl, so that a crash between the two loses neither."""
 
@@ -86,10 +87,13 @@ class History:
         if not counted:
             return
         for one in counted:
-            for invite, name in {author.invite: author.name for author in one.shares}.items():
-                self.state.contributors.setdefault(invite, Contributor(name=name)).steps += 1
+            shares: Counter[tuple[str, str]] = Counter()
             for author, samples in one.shares.items():
-                self.state.contributors[author.invite].samples += samples
+                shares[author.invite, author.name] += samples
+            for (invite, name), samples in shares.items():
+                contributor = self.state.contributors.setdefault(f"{invite}/{name}", Contributor(name=name))
+                contributor.samples += samples
+                contributor.steps += 1
         self.state.head, self.state.newest = head, [one.step for one in counted]
         self._save()
         self._steps.extend(self.state.newest)

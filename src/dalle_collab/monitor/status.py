@@ -71,8 +71,9 @@ def condition(snapshot: Snapshot, history: History, branch: Branch, pace: Pace) 
     trainers = [status for status in snapshot.statuses.values() if status.activity == "training"]
     if head is None or (head.step == 0 and not trainers):
         return "waiting", None
-    speed = sum(status.samples_per_second for status in trainers)
-    expected = settings.averaging.target_batch_size / speed if settings and speed else 0
+    expected = history.steps[-1].round_seconds if history.steps else 0.0
+    if settings and (speed := sum(status.samples_per_second for status in trainers)):
+        expected += settings.averaging.target_batch_size / speed + settings.averaging.matchmaking_time
     if seconds := pace.stalled_for(snapshot.time, expected):
         cause = "no trainer is working" if not trainers else "rounds are not finishing, or the swarm has slowed"
         waited = f"{seconds:.0f} seconds" if seconds < 120 else f"{seconds / 60:.0f} minutes"

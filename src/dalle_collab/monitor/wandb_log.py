@@ -21,7 +21,7 @@ RETRY_SECONDS = 60.0
 TABLE_SECONDS = 600.0
 
 # The command line may hold an invite, and the console and machine details may hold addresses.
-PRIVATE = {
+PRIVATE: dict[str, Any] = {
     "console": "off",
     "disable_git": True,
     "save_code": False,
@@ -101,7 +101,7 @@ class WandbLog:
             dir=self._history.folder,
             resume="allow",
             reinit="create_new",
-            settings=wandb.Settings(**PRIVATE, silent=True),  # type: ignore[arg-type]
+            settings=wandb.Settings(**PRIVATE, silent=True),
         )
         for name in ("generation", "loss", "alive peers", "samples", "performance", "learning rate", "round/*"):
             run.define_metric(name, step_metric="step", step_sync=False)

@@ -23,8 +23,8 @@ from dalle_collab.records import REPORTS_KEPT, Snapshot
 logger = logging.getLogger(__name__)
 
 # A command has four seconds to stop.
-LAST_READING_SECONDS = 1.0
-WANDB_CLOSING_SECONDS = 2.0
+LAST_READING_SECONDS = 1.8
+CLOSING_SECONDS = 3.0
 SHORTEST_PERIOD = 0.1
 
 
@@ -62,8 +62,9 @@ class Watcher:
             outcome.result()
         finally:
             stopping.set()
+            began = time.monotonic()
             wait([outcome], LAST_READING_SECONDS)
-            self.close()
+            self.close(CLOSING_SECONDS - (time.monotonic() - began))
 
     def refresh(self, snapshot: Snapshot) -> None:
         with self._lock:
@@ -92,14 +93,14 @@ class Watcher:
                 self._status["refresh_period"] = self.settings.refresh_period
             return self._status
 
-    def close(self) -> None:
+    def close(self, seconds_for_wandb: float = 60.0) -> None:
         with self._lock:
             self._close_steps(wait=False)
             self._status = None
         self._save_copy()
         self._announce_end(self._has_logged_last_step())
         if self._wandb:
-            self._wandb.close(WANDB_CLOSING_SECONDS)
+            self._wandb.close(seconds_for_wandb)
 
     def _period(self) -> float:
         """Read sooner than asked if steps are so quick that their reports would be gone by then."""

@@ -19,6 +19,7 @@ function line(status, generation, label, tint, data, style = {}) {
     borderColor: solid,
     backgroundColor: solid,
     borderWidth: 2,
+    clip: { left: 5, right: 5, top: 0, bottom: 5 },
     borderJoinStyle: "round",
     pointRadius: data.length === 1 ? 3 : 0,
     pointBorderWidth: 0,
