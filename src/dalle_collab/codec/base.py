@@ -5,7 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,8 +21,17 @@ MAX_IMAGE_SIZE, MAX_GRID_SIZE = 2048, 128
 Weights = dict[str, np.ndarray]
 
 
+class Stored(NamedTuple):
+    """All that defines a codec."""
+
+    kind: str
+    config: dict[str, Any]
+    weights: Weights
+    image_size: int
+
+
 class Codec(ABC):
-    """A subclass is built from `(config, weights, image_size, device)`, which is also all that is stored."""
+    """A subclass is built from `(config, weights, image_size, device)`."""
 
     kind: ClassVar[str]
 

@@ -4,14 +4,15 @@ import json
 import pkgutil
 from pathlib import Path
 
-from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from dalle_collab.codec.base import DESCRIPTION_NAME, FORMAT_VERSION, WEIGHTS_NAME, Codec
+from dalle_collab.codec.base import DESCRIPTION_NAME, FORMAT_VERSION, WEIGHTS_NAME, Codec, Stored
 from dalle_collab.errors import UserError
 
 # By name, because the neural ones import torch.
 KINDS = {"patch": "patch:PatchCodec", "diffusers": "vq_model:DiffusersCodec", "taming": "taming:TamingCodec"}
+ALIASES = {"small": "amused/amused-256"}
+DESCRIPTIONS = ("config.json", "*/config.json", "*.yaml", "*.yml")
 
 
 def load_codec(
@@ -22,26 +23,72 @@ def load_codec(
     device: str = "cpu",
     expected_digest: str | None = None,
 ) -> Codec:
-    """`spec` is a saved codec, a prepared dataset or checkpoint that holds one, or what `sources.read_foreign` takes."""
-    path = Path(spec).expanduser()
-    saved = next((folder for folder in (path, path / "codec") if (folder / DESCRIPTION_NAME).is_file()), None)
+    """`spec` is a saved codec (or a dataset or checkpoint that holds one), a diffusers `VQModel` or a
+    taming-transformers checkpoint, on disk or on the Hub."""
     try:
-        if saved:
-            description = json.loads((saved / DESCRIPTION_NAME).read_bytes())
-            if description["format_version"] != FORMAT_VERSION:
-                raise ValueError(f"its format is not version {FORMAT_VERSION}; upgrade dalle-collab")
-            kind, config, usual_size = description["kind"], description["config"], description["image_size"]
-            weights = load_file(saved / WEIGHTS_NAME)
-        else:
-            from dalle_collab.codec.sources import read_foreign
-
-            kind, config, weights, usual_size = read_foreign(str(spec), cache_dir)
-        codec_class = pkgutil.resolve_name(f"{__package__}.{KINDS[kind]}")
-        codec: Codec = codec_class(config, weights, image_size or usual_size, str(device))
+        codec = build_codec(_read(str(spec), cache_dir), image_size, device)
     except KeyError as error:
         raise UserError(f"the codec {spec} cannot be used: {error} is missing or unknown") from error
-    except (ValueError, TypeError, OSError, SafetensorError) as error:
-        raise UserError(f"the codec {spec} cannot be used: {error}") from error
+    except UserError:
+        raise
+    except Exception as error:  # foreign files fail in many ways, in several libraries
+        raise UserError(f"the codec {spec} cannot be used: {' '.join(str(error).split())[:300]}") from error
     if expected_digest not in (None, codec.digest):
         raise UserError(f"{spec} is not the codec that these codes were made with: its hash differs")
     return codec
+
+
+def build_codec(stored: Stored, image_size: int | None = None, device: str = "cpu") -> Codec:
+    codec_class = pkgutil.resolve_name(f"{__package__}.{KINDS[stored.kind]}")
+    return codec_class(stored.config, stored.weights, image_size or stored.image_size, str(device))
+
+
+def _read(spec: str, cache_dir: Path | None) -> Stored:
+    path = Path(spec).expanduser()
+    if not path.exists():
+        path = _download(ALIASES.get(spec, spec.removeprefix("hf://")), cache_dir)
+    for folder in (path, path / "codec"):
+        if (folder / DESCRIPTION_NAME).is_file():
+            return _read_saved(folder)
+    if vq_model := _find_vq_model(path):
+        from dalle_collab.codec.vq_model import read_diffusers
+
+        return read_diffusers(vq_model)
+    from dalle_collab.codec.taming import read_taming
+
+    return read_taming(path)
+
+
+def _read_saved(folder: Path) -> Stored:
+    description = json.loads((folder / DESCRIPTION_NAME).read_bytes())
+    if description["format_version"] != FORMAT_VERSION:
+        raise ValueError(f"its format is not version {FORMAT_VERSION}; upgrade dalle-collab")
+    weights = load_file(folder / WEIGHTS_NAME)
+    return Stored(description["kind"], description["config"], weights, description["image_size"])
+
+
+def _find_vq_model(folder: Path) -> Path | None:
+    """The folder itself, or the part of a pipeline that is a `VQModel`."""
+    for config in (*folder.glob("config.json"), *sorted(folder.glob("*/config.json"))):
+        if json.loads(config.read_bytes()).get("_class_name") == "VQModel":
+            return config.parent
+    return None
+
+
+def _download(repo: str, cache_dir: Path | None) -> Path:
+    """Descriptions first, so that only the codec's own weights are fetched from a whole pipeline."""
+    from huggingface_hub import snapshot_download
+
+    def fetch(*patterns: str) -> Path:
+        return Path(snapshot_download(repo, cache_dir=cache_dir and cache_dir / "hub", allow_patterns=list(patterns)))
+
+    try:
+        folder = fetch(*DESCRIPTIONS)
+        if not (vq_model := _find_vq_model(folder)):
+            return fetch("*.ckpt", f"*{DESCRIPTION_NAME}", f"*{WEIGHTS_NAME}")
+        stem = (vq_model / "diffusion_pytorch_model").relative_to(folder)
+        fetch(f"{stem}.safetensors")
+        return folder if (folder / f"{stem}.safetensors").exists() else fetch(f"{stem}.bin")
+    except Exception as error:  # the client's network errors have no common base
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(f"the codec {repo} is not on disk, and the Hub says: {cause}") from error

@@ -46,7 +46,7 @@ class File(Settings):
         if os.fstat(file.fileno()).st_size != self.size:
             return False
         file.seek(self.hashed_from)
-        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
         file.seek(0)
         return digest == self.sha256
 
@@ -76,6 +76,8 @@ class Index(Settings):
         for asset, files in self.assets.items():
             if not all(file.name.startswith(f"{asset}/") for file in files):
                 raise ValueError(f"the {asset}'s files must be in {asset}/")
+        if self.layout == "prepared" and any(file.hashed_from for file in self.files().values()):
+            raise ValueError("prepared files must be hashed whole")
         if any(shard.rows * self.grid_size**2 > MAX_SHARD_CODES for split in self.splits.values() for shard in split):
             raise ValueError(f"a shard holds more than {MAX_SHARD_CODES:,} codes")
         return self

@@ -12,6 +12,8 @@ from dalle_collab.data.filters import FILTER_COLUMNS, objection
 from dalle_collab.data.index import FORMAT_VERSION, MAX_FILE_BYTES, Index, Shard
 from dalle_collab.errors import UserError
 
+CAPTIONS = pa.list_(pa.string())
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -26,7 +28,7 @@ def to_table(captions: list[list[str]], codes: np.ndarray) -> pa.Table:
     flat = pa.array(codes.astype(np.int32).ravel())
     return pa.table(
         {
-            "captions": pa.array(captions, pa.list_(pa.string())),
+            "captions": pa.array(captions, CAPTIONS),
             "codes": pa.FixedSizeListArray.from_arrays(flat, codes.shape[1]),
         }
     )
@@ -49,7 +51,7 @@ def read_shard(file: BinaryIO, shard: Shard, index: Index) -> Rows:
         rows = _read_2021(parquet, index) if index.layout == "2021" else _read_prepared(parquet, index)
         if rows.codes.min() < 0 or rows.codes.max() >= index.codebook_size:
             raise ValueError(f"it has codes outside the codebook of {index.codebook_size}")
-    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
+    except (pa.ArrowException, OSError, ValueError, TypeError, KeyError) as error:
         raise UserError(f"the shard {shard.name} cannot be used: {error}") from error
     return rows
 
@@ -58,8 +60,12 @@ def _read_prepared(parquet: pq.ParquetFile, index: Index) -> Rows:
     if (parquet.schema_arrow.metadata or {}).get(b"codec_digest", b"").decode() != index.codec_digest:
         raise ValueError("it was encoded with another codec than the index names")
     table = parquet.read(["captions", "codes"], use_threads=False)
-    codes = table["codes"].combine_chunks().flatten().to_numpy().reshape(len(table), index.grid_size**2)
-    return Rows(table["captions"].to_pylist(), codes)
+    if table.schema.types != [CAPTIONS, pa.list_(pa.int32(), index.grid_size**2)]:
+        raise ValueError(f"its columns are not captions and {index.grid_size**2} codes")
+    if table["captions"].combine_chunks().flatten().null_count:
+        raise ValueError("it has null captions")
+    codes = np.from_dlpack(table["codes"].combine_chunks().flatten())  # to_numpy would import pandas
+    return Rows(table["captions"].to_pylist(), codes.reshape(len(table), index.grid_size**2))
 
 
 def _read_2021(parquet: pq.ParquetFile, index: Index) -> Rows:

@@ -59,6 +59,12 @@ class WebStore(FileSystemStore):
     def locate(self, name: str) -> str:
         return super().locate(quote(name))
 
+    def open(self, name: str) -> BinaryIO:
+        try:
+            return super().open(name)
+        except FileNotFoundError as error:  # fsspec calls every failure this, even one that is worth a retry
+            raise (error.__cause__ or error) from None
+
     def names(self) -> list[str]:
         """The files that the server's page for the folder links to."""
         links = self.system.ls(f"{self.root}/", detail=False)
@@ -101,7 +107,7 @@ def open_store(source: str, trusted: bool = True) -> FileSystemStore:
         return _folder(source, trusted)
     if scheme in ("http", "https"):
         system = _web(public_only=not trusted, use_environment=trusted)
-        return WebStore(system, address, re.sub(r"//[^/]*@", "//", address))
+        return WebStore(system, quote(address, safe="%/:@[]+=,;!$&"), re.sub(r"//[^/]*@", "//", address))
     if scheme == "hf":
         return _hub(address, trusted)
     if scheme == "s3":

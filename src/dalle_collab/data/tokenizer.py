@@ -62,7 +62,7 @@ class Tokenizer:
             show_progress=False,
         )
         backend.train_from_iterator(captions, trainer)
-        return cls(_save(folder, backend.to_str().encode(), backend.token_to_id("</s>")))
+        return cls(_save(folder, backend.to_str().encode(), end_id=1))
 
     def encode(self, captions: Sequence[str], length: int) -> np.ndarray:
         """Ids without special tokens, cut at `length` and padded with the end id."""

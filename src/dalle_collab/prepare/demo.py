@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from filelock import FileLock
 from PIL import Image
+from threadpoolctl import threadpool_limits
 
 from dalle_collab.codec import Codec, load_codec
 from dalle_collab.data import HELD_OUT, TRAIN
@@ -38,7 +39,7 @@ def demo_dataset(cache_dir: Path) -> Path:
         if not folder.exists():
             pictures = demo_pictures()
             splits = {HELD_OUT: pictures[:HELD_OUT_PICTURES], TRAIN: pictures[HELD_OUT_PICTURES:]}
-            with staged(folder) as draft:
+            with staged(folder) as draft, threadpool_limits(1):
                 write_dataset(draft, {split: _shards(greys, codec) for split, greys in splits.items()}, codec)
     return folder
 

@@ -1,0 +1,16 @@
+from dalle_collab.cli.command import Command
+from dalle_collab.config.prepare import PrepareSettings
+
+
+class Prepare(Command, PrepareSettings):
+    """Turn captioned pictures into shards that a run can train on.
+
+    Run it again after a kill, and it carries on where it was.
+    """
+
+    positional = ("source",)
+
+    def run(self) -> None:
+        from dalle_collab.prepare.pipeline import prepare
+
+        prepare(self)
