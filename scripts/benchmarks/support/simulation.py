@@ -45,7 +45,7 @@ def held_out_loss(model, dataset, tokenizer):
 async def _train(task, trainers, stale_trainers):
     replica, averaging = task.replica, task.run.averaging
     layout, each = replica.layout, averaging.target_batch_size // trainers
-    worker = DeviceWorker(task.model.configure("cpu"), layout, task.reader(2), batch_size=32)
+    worker, reader = DeviceWorker(task.model.configure("cpu"), batch_size=32), task.reader(2)
     conduct = Conduct(averaging, Gate(Key(), "auxiliary"))
     plan = Plan(trainers=tuple(map(str, range(trainers))), reducers=(("0", len(layout.chunks)),), patience=0)
     position = task.peer.seed * task.inputs.train.size * 100
@@ -57,7 +57,7 @@ async def _train(task, trainers, stale_trainers):
             if index == stale_trainers:
                 worker.load(replica.weights)
             spans, position = ((position, position + each),), position + each
-            worker.compute(spans)
+            worker.compute(*reader.read(spans[0]))
             samples, loss = worker.drain(replica.gradient)
             data = layout.encode(replica.gradient.numpy(), sender_seed(round_id, peer))
             work = Work(samples=samples, loss=loss, spans=spans)

@@ -1,10 +1,11 @@
 """A real swarm peer around a made-up model, for tests and benchmarks of the network.
 
-Each sample pulls the weights toward a target of its own, and computing is a timed wait. Everything else is what
+Each sample's gradient follows from its position in the data, and computing is a timed wait. Everything else is what
 `dalle-train` runs. A peer is a thread with its own libp2p daemon; `python -m` this module makes it a process.
 """
 
 import json
+import logging
 import signal
 import sys
 import threading
@@ -41,47 +42,52 @@ QUICK = {
     "allreduce_timeout": 4.0,
 }
 PASS_SIZE, SHARD_SIZE = 4000, 500
-_NOISE_LENGTH = 2**16
+_NOISE_LENGTH = 2**13
 
 
 class Worker:
-    def __init__(self, layout, batch, seconds):
+    def __init__(self, batch, seconds):
         self.batch, self.seconds, self.pending_samples = batch, seconds, 0
-        self.spoil = lambda mean, samples: samples
-        """Tests put a fault here. It may change the gradient, and returns the samples to claim."""
         self.drained = []
-        self._layout, self._positions = layout, ()
+        self.discard()
 
     def compute(self, positions):
-        time.sleep(self.seconds)
+        done = time.monotonic() + self.seconds
+        self._noise += noise_of(positions)
+        time.sleep(max(0, done - time.monotonic()))
         self._positions = spans.union(self._positions, positions)
         self.pending_samples += spans.count(positions)
 
     def drain(self, mean):
         samples = self.pending_samples
-        gradient_of(self._positions, out=mean)
+        _fill(mean, self._noise / max(samples, 1))
         self.drained.append(self._positions)
         self.discard()
-        return self.spoil(mean, samples), 1.0
+        return samples, 1.0
 
     def load(self, weights):
         pass
 
     def discard(self):
-        self._positions, self.pending_samples = (), 0
+        self._positions, self._noise, self.pending_samples = (), noise_of(()), 0
+
+
+def noise_of(positions):
+    rows = (
+        np.random.default_rng(p).random(_NOISE_LENGTH, np.float32) - 0.5 for span in positions for p in range(*span)
+    )
+    return sum(rows, np.zeros(_NOISE_LENGTH, np.float32))
 
 
 def gradient_of(positions, out):
     """The mean over those samples of a common direction plus noise of each sample's own."""
-    noise = np.zeros(_NOISE_LENGTH, np.float32)
-    for start, stop in positions:
-        for position in range(start, stop):
-            noise += np.random.default_rng(position).random(_NOISE_LENGTH, np.float32) - 0.5
-    pattern = torch.from_numpy(
-        np.cos(np.arange(_NOISE_LENGTH, dtype=np.float32)) / 4 + noise / max(spans.count(positions), 1)
-    )
+    return _fill(out, noise_of(positions) / spans.count(positions))
+
+
+def _fill(out, noise):
+    pattern = torch.from_numpy(np.cos(np.arange(_NOISE_LENGTH, dtype=np.float32)) / 4 + noise) / 100
     for part in out.split(_NOISE_LENGTH):
-        part.copy_(pattern[: len(part)] / 100)
+        part.copy_(pattern[: len(part)])
     return out
 
 
@@ -98,7 +104,7 @@ class SyntheticPeer:
         self.run = build(RunSettings, QUICK | (run or {}))
         self.settings = PeerSettings(output_dir=folder, **settings)
         self.replica = make_replica(shapes, self.run, seed)
-        self.worker = Worker(self.replica.layout, batch, seconds) if role == "trainer" else None
+        self.worker = Worker(batch, seconds) if role == "trainer" else None
         self.gate = Gate(Key.load_or_create(self.settings.identity_of(role)), role, Path(folder).name)
         self.outcomes, self.error = [], None
         self.on_outcome = lambda outcome: None
@@ -147,19 +153,23 @@ def _shards(pass_):
     return [(start, start + SHARD_SIZE) for start in range(pass_ * PASS_SIZE, (pass_ + 1) * PASS_SIZE, SHARD_SIZE)]
 
 
-def main(folder, options):
+def main(options, _, folder, *__):
     """Prints its address, then a line of JSON for each step."""
     torch.set_num_threads(1)
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("dalle_collab").setLevel("INFO")
     peer = SyntheticPeer(Path(folder), **json.loads(options))
 
     def tell(outcome):
         facts = {"step": outcome.head.step, "digest": outcome.head.digest, "time": time.time(), "age": outcome.own_age}
+        facts["round_seconds"] = time.monotonic() - peer.peer._round_started
         print(json.dumps(facts | {"own_samples": outcome.own_samples, "trainers": outcome.trainers}), flush=True)
 
     peer.on_outcome = tell
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
-        print("address", peer.start().address, flush=True)
+        peer.start().optimizer.load_state_from_peers()
+        print("address", peer.address, flush=True)
         while not peer.error:
             time.sleep(0.5)
         raise peer.error

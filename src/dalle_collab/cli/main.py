@@ -15,6 +15,8 @@ from typing import NoReturn
 from dalle_collab.cli.command import Command, parse_flags
 from dalle_collab.config import sources
 from dalle_collab.errors import UserError
+from dalle_collab.launch.supervisor import supervise
+from dalle_collab.liveness import SETBACK_STATUS, Setback
 
 COMMANDS = {
     "dalle-train": "train:Train",
@@ -37,10 +39,12 @@ SECONDS_TO_STOP = 4.0
 
 
 def train() -> None:
+    supervise("dalle-train")  # returns in a child process, once for each life
     run_and_exit("dalle-train", sys.argv[1:])
 
 
 def auxiliary() -> None:
+    supervise("dalle-aux")
     run_and_exit("dalle-aux", sys.argv[1:])
 
 
@@ -77,9 +81,9 @@ def main(name: str, arguments: Sequence[str]) -> int:
         signal.signal(number, _interrupt)
     try:
         parse(name, arguments).run()
-    except (UserError, OSError) as error:
+    except (UserError, OSError, Setback) as error:
         print(f"{name}: {error}", file=sys.stderr)
-        return 2
+        return SETBACK_STATUS if isinstance(error, Setback) else 2
     except KeyboardInterrupt as interrupt:
         return 128 + (interrupt.args[0] if interrupt.args else signal.SIGINT)
     return 0

@@ -1,0 +1,46 @@
+"""Peak host memory of each kind of peer at paper size, over all its processes, with next to no activations."""
+
+import re
+import tempfile
+from pathlib import Path
+
+from benchmarks.support.instrumented import InstrumentedSwarm
+from benchmarks.support.processes import family, last_step, until
+from benchmarks.support.report import report
+
+# The demo's short samples, with a vocabulary that brings the embedding back to paper size.
+FLAGS = ["--config", "paper", "--data", "demo", "--tokenizer_path", "data", "--text_seq_length", 8]
+VOCAB_SIZE = 32100 + 256 + 8192 - 8 - 1024
+STEPS = 5
+
+
+def kilobytes(peer, field):
+    statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in family(peer))
+    return sum(int(size) for status in statuses for size in re.findall(rf"{field}:\s+(\d+)", status))
+
+
+def main():
+    shared = [*FLAGS, "--target_batch_size", 4, "--evaluation_interval", 3, "--evaluation_samples", 2]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        InstrumentedSwarm(Path(folder), shared, forked=False, pace=4.0, vocab_size=VOCAB_SIZE) as swarm,
+    ):
+        flags = ["--per_device_train_batch_size", 1, "--kept_layers", 0, "--backup_every_steps", 2]
+        auxiliary = swarm.start_auxiliary()
+        swarm.start_trainer("trainer", *flags)
+        until(lambda: last_step(auxiliary), swarm.peers)
+        joiner = swarm.start_trainer("late joiner", *flags)
+        until(lambda: last_step(joiner) >= STEPS and "Held-out" in auxiliary.output(), swarm.peers)
+        rows = [
+            {
+                "peer": peer.name,
+                "peak GB": kilobytes(peer, "VmHWM") * 1024 / 1e9,
+                "shared MB": kilobytes(peer, "RssShmem") / 1e3,
+            }
+            for peer in swarm.peers
+        ]
+    report(rows, auxiliary_gb=rows[0]["peak GB"], trainer_gb=max(row["peak GB"] for row in rows[1:]))
+
+
+if __name__ == "__main__":
+    main()

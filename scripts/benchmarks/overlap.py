@@ -1,0 +1,67 @@
+"""The share of a trainer's time that goes into samples that are applied, with paper-size gradients on home uplinks."""
+
+import argparse
+import statistics
+import tempfile
+from pathlib import Path
+
+from benchmarks.support.network import Network
+from benchmarks.support.processes import Fleet, averaging_of, shapes_of, steps_of
+from benchmarks.support.report import report
+
+TRAINERS = 4
+UPLINK_MEGABITS = 20
+STEP_SECONDS = 90
+BATCH = 8
+
+
+def measure(module, steps):
+    run = averaging_of("paper")
+    seconds_a_sample = STEP_SECONDS * TRAINERS / run["target_batch_size"]
+    options = {"shapes": shapes_of("paper"), "batch": BATCH, "seconds": BATCH * seconds_a_sample, "run": run}
+    with tempfile.TemporaryDirectory() as folder, Network() as network, Fleet(Path(folder), network) as fleet:
+        for _ in range(TRAINERS):
+            fleet.add(module, **options)
+        for peer in fleet.peers:  # joining is not what is measured, so the links narrow only afterwards
+            peer.wait_for("address", 900)
+        for host in fleet.hosts.values():
+            host.limit_uplink(UPLINK_MEGABITS)
+        # The first two rounds find the links' speed and fill the pipeline.
+        fleet.until(lambda: all(len(steps_of(peer)) >= 2 + steps for peer in fleet.peers), period=1)
+        logs = [steps_of(peer)[1 : 2 + steps] for peer in fleet.peers]
+        failed = sum(peer.output().count(" failed") + peer.output().count("Error") for peer in fleet.peers)
+    seconds = [log[-1]["time"] - log[0]["time"] for log in logs]
+    useful = [
+        sum(step["own_samples"] for step in log[1:] if step.get("age", 0) <= 1) * seconds_a_sample for log in logs
+    ]
+    return {
+        "utilization": sum(useful) / sum(seconds),
+        "seconds a step": statistics.mean(seconds) / steps,
+        "seconds a round": statistics.mean(step.get("round_seconds", float("nan")) for log in logs for step in log[1:]),
+        "errors logged": failed,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--only", choices=["ours", "baseline", "staleness"])
+    options = parser.parse_args()
+    if options.only == "staleness":
+        from benchmarks.support.simulation import train
+
+        losses = {stale: train(stale_trainers=stale) for stale in (0, 1, 2, 4)}
+        rows = [
+            {"stale share": stale / 4, "held-out loss": loss, "ratio": loss / losses[0]}
+            for stale, loss in losses.items()
+        ]
+        return report(rows, losses=losses)
+    modules = {"ours": "synthetic", "baseline": "stock"}
+    results = {name: measure(module, options.steps) for name, module in modules.items() if options.only in (None, name)}
+    keys = {"ours": "utilization", "baseline": "baseline_utilization"}
+    rows = [{"system": name, **result} for name, result in results.items()]
+    return report(rows, **{keys[name]: result["utilization"] for name, result in results.items()})
+
+
+if __name__ == "__main__":
+    main()

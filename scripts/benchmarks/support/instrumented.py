@@ -1,0 +1,162 @@
+"""The real commands in real processes, with a line of JSON for each step, and with faults on request."""
+
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from dalle_collab.launch.children import die_with
+from dalle_collab.launch.local import LocalPeer, LocalSwarm
+
+TINY = ["--config", "demo", "--depth", 1, "--dim", 32, "--heads", 2, "--dim_head", 16, "--evaluation_interval", "none"]
+_PRELOADED = ["dalle_collab.trainer.loop", "dalle_collab.auxiliary.loop", "dalle_collab.swarm.overrides.optimizer"]
+
+
+def instrument(fault=None, pace=0.0, dump=None, failed_round_period=None, vocab_size=None):
+    """`pace` is the least time that a micro-batch takes, as on a GPU of the peer's own. `dump` is a folder for the
+    gradients that the peer hands over and applies."""
+    import torch
+
+    from benchmarks.support import faults
+    from dalle_collab.inputs import Inputs
+    from dalle_collab.swarm.channel import Declined
+    from dalle_collab.swarm.handover import Handover
+    from dalle_collab.swarm.peer import Peer
+    from dalle_collab.swarm.round import Round
+    from dalle_collab.trainer.worker import DeviceWorker
+
+    totals = {"computed": 0, "parts": 0}
+
+    def around(owner, name):
+        def install(wrapper):
+            original = getattr(owner, name)
+            setattr(owner, name, lambda self, *arguments: wrapper(original, self, *arguments))
+
+        return install
+
+    @around(DeviceWorker, "add")
+    def _(add, self, text, image):
+        done = time.monotonic() + pace
+        add(self, text, image)
+        time.sleep(max(0.0, done - time.monotonic()))
+        totals["computed"] += len(text)
+
+    @around(Peer, "_report")
+    def _(report, self, tally, work):
+        head, pending = self.replica.head, self.handover.pending_samples if self.handover else 0
+        facts = {"step": head.step, "digest": head.digest, "parent": tally.parent, "time": time.time()}
+        facts |= {"samples": tally.samples, "trainers": len(tally.counted), "spans": tally.spans}
+        facts |= {"own_samples": work.samples if work else 0, "finished_samples": totals["computed"] - pending}
+        os.write(1, f"{json.dumps(facts)}\n".encode())  # one write, so that no log line lands inside it
+        if dump:
+            torch.save(
+                (tally.counted, self.replica.gradient), Path(dump, f"applied-{tally.round.hex()}-{self.node.name}")
+            )
+        report(self, tally, work)
+
+    @around(Peer, "join")
+    def _(join, self):
+        if fault:
+            faults.spoil(self.handover, fault)
+        return join(self)
+
+    @around(Handover, "_encode")
+    def _(encode, self, work, base, round_id, seed):
+        parcel = encode(self, work, base, round_id, seed)
+        if dump:
+            name = seed.removeprefix(round_id).decode()
+            torch.save((parcel.work.samples, self._replica.gradient), Path(dump, f"sent-{round_id.hex()}-{name}"))
+        return parcel
+
+    @around(Round, "_reduce")
+    async def _(reduce, self, index):
+        totals["parts"] += 1
+        if failed_round_period and totals["parts"] % failed_round_period == 0:
+            raise Declined("an injected fault")
+        return await reduce(self, index)
+
+    @around(Inputs, "resolve")
+    def _(resolve, self, run):
+        run = resolve(self, run)
+        return (
+            run.model_copy(update={"model": run.model.model_copy(update={"vocab_size": vocab_size})})
+            if vocab_size
+            else run
+        )
+
+
+def run(options, name, *arguments):
+    from dalle_collab.cli.main import run_and_exit
+
+    instrument(**json.loads(options))
+    run_and_exit(name, arguments)
+
+
+class InstrumentedSwarm(LocalSwarm):
+    """With `forked`, peers are forked from a process that has torch loaded, which saves seconds for each."""
+
+    def __init__(self, folder, shared, forked=True, **options):
+        super().__init__(folder, shared)
+        self._forked, self.options = forked, options
+
+    def start_trainer(self, name, *flags, **options):
+        common, self.options = self.options, self.options | options
+        try:
+            return super().start_trainer(name, *flags)
+        finally:
+            self.options = common
+
+    def start(self, name, program, *flags):
+        arguments = [json.dumps(self.options), program[-1]]
+        if not self._forked:
+            return super().start(name, [sys.executable, "-m", __spec__.name, *arguments], *flags)
+        folder = self.folder / "peers" / name
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "log.txt").write_bytes(b"")
+        arguments += map(str, ["--output_dir", folder, "--name", name, *flags])
+        self.peers.append(LocalPeer(name, _Forked(folder / "log.txt", arguments), folder, folder / "log.txt"))
+        return self.peers[-1]
+
+
+class _Forked:
+    """As much of Popen as a LocalSwarm uses."""
+
+    def __init__(self, log, arguments):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_PRELOADED)
+        self._process = context.Process(target=_run_forked, args=(log, arguments), daemon=True)
+        self._process.start()
+        self.pid, self.terminate, self.kill = self._process.pid, self._process.terminate, self._process.kill
+
+    @property
+    def returncode(self):
+        return self._process.exitcode
+
+    def poll(self):
+        return self._process.exitcode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired("a forked peer", timeout)
+        return self.poll()
+
+
+def _run_forked(log, arguments):
+    os.setsid()
+    die_with(os.getppid())
+    with log.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    run(*arguments)
+
+
+if __name__ == "__main__":
+    run(*sys.argv[1:])
