@@ -29,7 +29,8 @@ class Dense:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if q.is_cuda:
             return F.scaled_dot_product_attention(q, k, v, self.bias, scale=1.0)
-        return (q @ k.mT + self.bias).softmax(-1) @ v  # the CPU's fused backward is several times slower in bf16
+        # The CPU's fused backward is several times slower than this in bf16.
+        return (q @ k.mT + self.bias).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
 
 
 class Banded:

@@ -36,7 +36,8 @@ class Rotation(NamedTuple):
 def rotate(qkv: Tensor, rotation: Rotation) -> tuple[Tensor, ...]:
     """Cut [batch, position, 3 * heads * dim_head] into turned q, k and v of [batch, head, position, dim_head]."""
     halves = qkv.unflatten(2, (3, -1, *rotation.cos.shape[-2:])).permute(2, 0, 3, 1, 4, 5).contiguous()
-    return torch.addcmul(halves * rotation.cos, halves.flip(-2), rotation.sin).flatten(-2).unbind()
+    swapped = halves.flip(-2) if torch.compiler.is_compiling() else halves.roll(1, -2)  # equal; each is faster there
+    return torch.addcmul(halves * rotation.cos, swapped, rotation.sin).flatten(-2).unbind()
 
 
 def turning_pairs(dim_head: int) -> int:

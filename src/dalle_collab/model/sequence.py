@@ -15,19 +15,18 @@ class Shift:
     """Text takes half of its channels from the position before. An image cell takes a quarter from the cell above and
     a quarter from the one to its left. Edges get zeros.
 
-    That moves each quarter of a position to at most one place, so both it and its gradient are a single gather.
+    That moves each quarter of a position to at most one place, so its gradient is a gather too.
     """
 
     def __init__(self, settings: ModelSettings, positions: Tensor, dtype: torch.dtype) -> None:
         cell, grid = positions - settings.text_positions, settings.grid_size
         above = torch.where(cell < 0, positions - 1, torch.where(cell >= grid, positions - grid, -1))
         left = torch.where((cell < 0) | (cell % grid > 0), positions - 1, -1)
-        sources = 4 * torch.stack([above, left, positions, positions], dim=1) + torch.arange(4, device=cell.device)
-        sources = sources.flatten().clamp(min=-1)
-        targets = sources.new_full([len(sources) + 1], -1)  # the spare last place takes the edges' writes
-        targets[sources] = torch.arange(len(sources), device=cell.device)
+        sources = torch.stack([above, left])
+        targets = sources.new_full([2, len(positions) + 1], -1)  # the spare last place takes the edges' writes
+        targets.scatter_(1, sources % targets.shape[1], positions.expand(2, -1))
         self.forward, self.backward = (
-            (at.clamp(min=0), (at >= 0).to(dtype)[:, None]) for at in (sources, targets[:-1])
+            (at.clamp(min=0), (at >= 0).to(dtype)[..., None]) for at in (sources, targets[:, :-1])
         )
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -36,8 +35,8 @@ class Shift:
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, sources: Tensor, present: Tensor, *inverse: Tensor) -> Tensor:
-        ctx.save_for_backward(*inverse)
+    def forward(ctx: Any, x: Tensor, sources: Tensor, present: Tensor, back: Tensor, back_present: Tensor) -> Tensor:
+        ctx.save_for_backward(back, back_present)
         return _gather_quarters(x, sources, present)
 
     @staticmethod
@@ -46,7 +45,9 @@ class _Gather(torch.autograd.Function):
 
 
 def _gather_quarters(x: Tensor, sources: Tensor, present: Tensor) -> Tensor:
-    return (x.reshape(x.shape[0], len(sources), -1).index_select(1, sources) * present).view(x.shape)
+    quarter = x.shape[2] // 4
+    moved = [x.narrow(2, n * quarter, quarter).index_select(1, sources[n]) * present[n] for n in range(2)]
+    return torch.cat([*moved, x[..., 2 * quarter :]], dim=2)
 
 
 class SequenceView:
@@ -60,4 +61,6 @@ class SequenceView:
         return self._attend(q, k, v)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return F.linear(x, weight, bias)
+        if bias is None or not torch.compiler.is_compiling():
+            return F.linear(x, weight, bias)
+        return (F.linear(x, weight).float() + bias).to(x.dtype)  # fuses into what follows, and saves a pass
