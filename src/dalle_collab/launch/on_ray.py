@@ -6,11 +6,12 @@ import os
 import sys
 import threading
 import time
-from concurrent.futures import Future, wait
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TextIO
 
 from dalle_collab import liveness
 from dalle_collab.config.run import RunSettings
@@ -33,6 +34,10 @@ MAX_RECOVERIES = 3
 """After that many, the supervisor starts afresh, with back-off."""
 REPORT_SECONDS = 10.0
 """Ray takes one report every few seconds, and holds up a worker that makes more."""
+LOG_FILE = "ray.log"
+"""Rank 0 writes it, and the driver shows it. Ray's own forwarding would bury the progress in Ray's chatter."""
+STOP_FILE = "ray.stop"
+"""The driver makes it to stop the workers, and rank 0 removes it once it has backed up."""
 
 _SECONDS_TO_BACK_UP = 2.0
 _HUB_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
@@ -41,15 +46,18 @@ _S3_VARIABLES = (
     *("AWS_PROFILE", "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL"),
 )
 
+log = logging.getLogger(__name__)
+
 
 def train_on_ray(run: RunSettings, settings: TrainerSettings) -> None:
     settings = settings.model_copy(update={"output_dir": settings.output_dir.absolute()})
-    _stop_file(settings).unlink(missing_ok=True)
+    settings.output_dir.mkdir(parents=True, exist_ok=True)
+    (settings.output_dir / STOP_FILE).unlink(missing_ok=True)
     try:
-        _connect(settings)
-        complaint = _fit(_trainer(run, settings), _stop_file(settings)).return_value
+        _connect(settings.ray_address)
+        complaint = _fit(_trainer(run, settings), settings.output_dir)
     except ray.train.TrainingFailedError as error:
-        raise liveness.Setback(f"Ray gave up on the workers: {str(error).strip().splitlines()[-1]}") from error
+        raise liveness.Setback(f"Ray gave up on the workers. {error}") from error
     finally:
         ray.shutdown()
     if complaint:
@@ -61,25 +69,33 @@ def forwarded_variables(run: RunSettings) -> dict[str, str]:
     return {name: os.environ[name] for name in names if name in os.environ}
 
 
-def _connect(settings: TrainerSettings) -> None:
-    ray._raylet.setproctitle("dalle-train")  # Ray records its driver's command line, which may hold an invite
-    is_local = settings.ray_address == "local"
-    if is_local:  # a cluster runs whatever code it is sent, so this one stays on loopback
-        os.environ[ray._private.ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
-        ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+def _connect(address: str | None) -> None:
+    # Ray records its driver's command line, which may hold an invite.
+    ray._raylet.setproctitle("dalle-train")  # type: ignore[attr-defined]
+    if address == "local":
+        _keep_to_this_machine()
     try:
-        ray.init(settings.ray_address, include_dashboard=False if is_local else None, logging_level=logging.WARNING)
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
-        raise UserError(f"cannot join the Ray cluster at {settings.ray_address}: {error}") from error
+        raise UserError(f"cannot join the Ray cluster at {address}: {error}") from error
 
 
-def _scaling(settings: TrainerSettings) -> ray.train.ScalingConfig:
+def _keep_to_this_machine() -> None:
+    """A cluster runs whatever code it is sent, so it must listen on loopback alone. And its dashboard process asks
+    cloud metadata services where it is, even with the dashboard and usage statistics off. Neither has an option."""
+    constants, services = ray._private.ray_constants, ray._private.services
+    os.environ |= {constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    constants.ENABLE_RAY_CLUSTER = False
+    services.start_api_server = lambda *_, **__: ("", None)
+
+
+def _resources(settings: TrainerSettings) -> tuple[int, dict[str, float]]:
+    """How many workers, and what each reserves."""
     cluster = ray.cluster_resources()
     uses_gpus = settings.device != "cpu" and (settings.device != "auto" or "GPU" in cluster)
     each = {"CPU": float(settings.threads or 1)} | ({"GPU": 1.0} if uses_gpus else {})
-    for name, amount in (item.split("=") for item in settings.resources_per_worker):
-        each[name.upper() if name.upper() in ("CPU", "GPU") else name] = float(amount)
+    for name, text in (item.split("=") for item in settings.resources_per_worker):
+        each[name.upper() if name.upper() in ("CPU", "GPU") else name] = float(text)
     workers = settings.num_workers or max(1, int(cluster.get("GPU", 0)) if uses_gpus else 1)
     for name, amount in each.items():
         if settings.ray_address == "local" and workers * amount > cluster.get(name, 0):  # a real one may yet grow
@@ -87,20 +103,21 @@ def _scaling(settings: TrainerSettings) -> ray.train.ScalingConfig:
                 f"{workers} workers need {workers * amount:g} {name}, and this machine has {cluster.get(name, 0):g}; "
                 "lower --num_workers or --resources_per_worker"
             )
-    return ray.train.ScalingConfig(num_workers=workers, use_gpu=each.get("GPU", 0) > 0, resources_per_worker=each)
+    return workers, each
 
 
 def _trainer(run: RunSettings, settings: TrainerSettings) -> TorchTrainer:
-    scaling = _scaling(settings)
-    threads = settings.threads or math.ceil(scaling.resources_per_worker["CPU"]) or 1
-    settings = settings.model_copy(update={"threads": threads, "device": "cuda" if scaling.use_gpu else "cpu"})
+    workers, each = _resources(settings)
+    log.info("Asking Ray for %d workers, each with %s", workers, ", ".join(f"{each[name]:g} {name}" for name in each))
+    threads, use_gpu = settings.threads or math.ceil(each["CPU"]) or 1, each.get("GPU", 0) > 0
+    settings = settings.model_copy(update={"threads": threads, "device": "cuda" if use_gpu else "cpu"})
     deadline = time.time() + 60 * (settings.time_limit or math.inf) - (time.monotonic() - liveness.started_at())
     # Ray logs a train_loop_config and a runtime_env, so secrets travel inside the function.
-    work = partial(_work, run, settings, forwarded_variables(run), Path.cwd(), deadline)
+    work: Callable[[], Any] = partial(_work, run, settings, forwarded_variables(run), Path.cwd(), deadline)
     return TorchTrainer(
         lambda: work(),
         torch_config=TorchConfig(backend="gloo"),
-        scaling_config=scaling,
+        scaling_config=ray.train.ScalingConfig(num_workers=workers, use_gpu=use_gpu, resources_per_worker=each),
         run_config=ray.train.RunConfig(
             name="ray",
             storage_path=str(settings.output_dir),
@@ -110,9 +127,9 @@ def _trainer(run: RunSettings, settings: TrainerSettings) -> TorchTrainer:
     )
 
 
-def _fit(trainer: TorchTrainer, stop_file: Path) -> ray.train.Result:
-    """On the main thread, `fit` would take over Ctrl-C, and end the workers with no backup."""
-    result: Future[ray.train.Result] = Future()
+def _fit(trainer: TorchTrainer, folder: Path) -> str:
+    """Returns what rank 0 did. On the main thread, `fit` would take over Ctrl-C and end the workers with no backup."""
+    result: Future[Any] = Future()
 
     def fit() -> None:
         try:
@@ -120,23 +137,25 @@ def _fit(trainer: TorchTrainer, stop_file: Path) -> ray.train.Result:
         except Exception as error:
             result.set_exception(error)
 
-    threading.Thread(target=fit, name="ray-train", daemon=True).start()
-    try:
-        while not wait([result], 1).done:
-            liveness.beat()
-    except KeyboardInterrupt:
-        stop_file.touch()
-        deadline = time.monotonic() + _SECONDS_TO_BACK_UP
-        while stop_file.exists() and time.monotonic() < deadline:
-            time.sleep(0.05)
-        raise
-    return result.result()
+    with (folder / LOG_FILE).open("w+", errors="replace") as progress:
+        threading.Thread(target=fit, name="ray-train", daemon=True).start()
+        try:
+            _show_until(result.done, progress)
+        except KeyboardInterrupt:
+            (folder / STOP_FILE).touch()
+            deadline = time.monotonic() + _SECONDS_TO_BACK_UP
+            _show_until(lambda: not (folder / STOP_FILE).exists() or time.monotonic() > deadline, progress)
+            raise
+    return result.result().return_value
 
 
-def _stop_file(settings: TrainerSettings) -> Path:
-    """The driver makes it to stop the workers, and rank 0 removes it once it has backed up."""
-    settings.output_dir.mkdir(parents=True, exist_ok=True)
-    return settings.output_dir / "ray.stop"
+def _show_until(is_over: Callable[[], bool], progress: TextIO) -> None:
+    over = False
+    while not over:
+        time.sleep(0.1)
+        liveness.beat()
+        over = is_over()
+        print(progress.read(), end="", file=sys.stderr, flush=True)
 
 
 # What follows runs on the workers.
@@ -157,7 +176,8 @@ def _work(run: RunSettings, settings: TrainerSettings, variables: dict[str, str]
         return ""
     with suppress(OSError):
         os.chdir(cwd)  # where relative paths were meant from
-    _log_to_driver()
+    _log_to(settings.output_dir / LOG_FILE)
+    log.info("Ray has started the workers; rank 0 is process %d on %s", os.getpid(), ray.util.get_node_ip_address())
     if settings.time_limit:
         settings = settings.model_copy(update={"time_limit": max(1.0, deadline - time.time()) / 60})
     return _lead(run, settings, group)
@@ -167,11 +187,11 @@ def _lead(run: RunSettings, settings: TrainerSettings, group: "Group | None") ->
     from dalle_collab.trainer.loop import train
 
     try:
-        train(run, settings, group, _Reporter(group, _stop_file(settings)))
+        train(run, settings, group, _Reporter(group, settings.output_dir / STOP_FILE))
     except (UserError, OSError) as error:
         return str(error)
     finally:
-        _stop_file(settings).unlink(missing_ok=True)
+        (settings.output_dir / STOP_FILE).unlink(missing_ok=True)
     return ""
 
 
@@ -198,8 +218,8 @@ class _Reporter:
             report()
 
 
-def _log_to_driver() -> None:
-    handler = logging.StreamHandler(sys.stderr)
+def _log_to(file: Path) -> None:
+    handler = logging.FileHandler(file)
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     logger = logging.getLogger("dalle_collab")
     logger.handlers, logger.propagate = [handler], False

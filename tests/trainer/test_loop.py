@@ -1,0 +1,146 @@
+"""Lone runs, through the command, in this process."""
+
+import itertools
+import logging
+from collections import Counter
+from typing import ClassVar
+
+import pytest
+import torch
+
+from dalle_collab import hooks
+from dalle_collab.checkpoint import CheckpointStore
+from dalle_collab.cli.main import parse
+from dalle_collab.errors import UserError
+from dalle_collab.model import Dalle, hardware
+from dalle_collab.swarm import lone
+from dalle_collab.trainer.worker import DeviceWorker
+from tests.trainer import tiny
+
+
+class Recorder(hooks.Hook):
+    events: ClassVar[list] = []
+
+    def note(self, event):
+        self.events.append(event)
+
+    before_run = after_run = before_pass = after_pass = before_step = after_step = on_checkpoint = note
+    before_evaluation = after_evaluation = note
+
+
+class Broken(hooks.Hook):
+    def after_step(self, event):
+        raise ValueError
+
+
+def seen(kind):
+    return [event for event in Recorder.events if isinstance(event, kind)]
+
+
+@pytest.fixture
+def train(tmp_path, cache_dir, caplog):
+    caplog.set_level(logging.INFO, "dalle_collab")
+    Recorder.events.clear()
+
+    def run(*flags, folder="out"):
+        own = "--cache_dir", cache_dir, "--output_dir", tmp_path / folder, "--hooks", f"{__name__}:Recorder"
+        parse("dalle-train", list(map(str, [*tiny.FLAGS, *own, *flags]))).run()
+        return CheckpointStore(tmp_path / folder / "checkpoints").latest()
+
+    return run
+
+
+def test_a_lone_trainer_learns(train):
+    train("--total_steps", 30, "--warmup_steps", 3, "--per_device_train_batch_size", 32)
+    losses = [event.loss for event in seen(hooks.StepEnded)]
+    assert len(losses) == 30
+    assert sum(losses[-3:]) < 0.8 * sum(losses[:3])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_run_that_is_stopped_and_resumed_ends_as_one_that_was_not(train, monkeypatch, precision):
+    flags = "--total_steps", 4, "--precision", precision, "--target_batch_size", 16
+    monkeypatch.setattr("dalle_collab.trainer.worker.INITIAL_LOSS_SCALE", 2.0**20)  # so that the scale has a history
+    monkeypatch.setattr(hardware, "layers_that_fit", lambda *_: 0)
+    straight = train(*flags, folder="straight")
+    add, calls = DeviceWorker.add, itertools.count(1)
+
+    def add_until_stopped(*arguments):
+        if next(calls) == 21:
+            raise KeyboardInterrupt
+        add(*arguments)
+
+    monkeypatch.setattr(DeviceWorker, "add", add_until_stopped)
+    with pytest.raises(KeyboardInterrupt):
+        train(*flags)
+    assert seen(hooks.RunEnded)[-1].step == 2
+    monkeypatch.setattr(hardware, "layers_that_fit", lambda *_: 1)  # more memory is free this time
+    resumed = train(*flags, "--seed", 1)
+    assert seen(hooks.RunStarted)[-1].step == 2
+    assert resumed.extra == straight.extra
+    for name in ("model", "optimizer", "trainer"):
+        torch.testing.assert_close(resumed.tensors(name), straight.tensors(name), rtol=0, atol=0)
+
+
+def test_a_time_limit_finishes_the_step_and_saves_it(train):
+    checkpoint = train("--time_limit", 1e-9)
+    assert (checkpoint.step, checkpoint.samples) == (1, 32)
+    assert not seen(hooks.RunEnded)[0].finished
+
+
+def test_nothing_is_computed_while_the_pause_file_exists(train, tmp_path, monkeypatch, caplog):
+    (tmp_path / "out").mkdir()
+    (pause := tmp_path / "out/pause").touch()
+    step, pending = lone.LoneOptimizer.step, []
+
+    def look_then_step(optimizer):
+        if pause.exists():
+            pending.append(optimizer._worker.pending_samples)
+        if len(pending) == 2:
+            pause.unlink(missing_ok=True)
+        return step(optimizer)
+
+    monkeypatch.setattr(lone.LoneOptimizer, "step", look_then_step)
+    assert train("--total_steps", 1).step == 1
+    assert pending == [0, 0]
+    assert f"Paused until {pause} is removed" in caplog.text
+
+
+def test_hooks_see_the_whole_run_even_beside_one_that_raises(train, caplog):
+    train("--total_steps", 2, "--hooks", f"{__name__}:Broken")
+    assert [(event.method, event.step) for event in Recorder.events] == [
+        *[("before_run", 0), ("before_pass", 0), ("before_step", 1), ("after_step", 1), ("before_step", 2)],
+        *[("after_step", 2), ("on_checkpoint", 2), ("after_pass", 2), ("after_run", 2)],
+    ]
+    assert "The hook Broken.after_step failed" in caplog.text
+
+
+def test_a_run_whose_gradients_stay_non_finite_halts(train, monkeypatch):
+    forward = Dalle.forward
+    monkeypatch.setattr(Dalle, "forward", lambda *arguments: forward(*arguments) * torch.nan)
+    with pytest.raises(UserError, match="no longer finite"):
+        train("--target_batch_size", 1)
+
+
+def test_a_smoke_run_takes_a_few_steps_evaluates_once_and_leaves_nothing(train, tmp_path):
+    train("--smoke", "--target_batch_size", 4096)
+    counts = Counter(event.method for event in Recorder.events)
+    assert (counts["after_step"], counts["after_evaluation"]) == (3, 1)
+    assert not list((tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "message"),
+    [
+        (["--smoke", "--authorize", "False"], {}, "trains alone"),
+        (["--resources_per_worker", "CPU=2"], {}, "needs --ray_address"),
+        (["--resources_per_worker", "CPU"], {}, "resources_per_worker"),
+        (["--num_workers", "3"], {"WORLD_SIZE": "2"}, "has started 2 ranks"),
+        ([], {"WORLD_SIZE": "2"}, "RANK is not"),
+    ],
+)
+def test_settings_that_conflict_are_refused(train, monkeypatch, flags, environment, message):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(UserError, match=message):
+        train(*flags)
