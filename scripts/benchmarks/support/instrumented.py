@@ -15,7 +15,7 @@ TINY = ["--config", "demo", "--depth", 1, "--dim", 32, "--heads", 2, "--dim_head
 _PRELOADED = ["dalle_collab.trainer.loop", "dalle_collab.auxiliary.loop", "dalle_collab.swarm.overrides.optimizer"]
 
 
-def instrument(fault=None, pace=0.0, dump=None, failed_round_period=None, vocab_size=None):
+def instrument(fault=None, pace=0.0, dump=None, failed_round_period=None, vocab_size=None, ruin_at_step=None):
     """`pace` is the least time that a micro-batch takes, as on a GPU of the peer's own. `dump` is a folder for the
     gradients that the peer hands over and applies."""
     import torch
@@ -25,6 +25,7 @@ def instrument(fault=None, pace=0.0, dump=None, failed_round_period=None, vocab_
     from dalle_collab.swarm.channel import Declined
     from dalle_collab.swarm.handover import Handover
     from dalle_collab.swarm.peer import Peer
+    from dalle_collab.swarm.replica import Replica
     from dalle_collab.swarm.round import Round
     from dalle_collab.trainer.worker import DeviceWorker
 
@@ -77,6 +78,12 @@ def instrument(fault=None, pace=0.0, dump=None, failed_round_period=None, vocab_
         if failed_round_period and totals["parts"] % failed_round_period == 0:
             raise Declined("an injected fault")
         return await reduce(self, index)
+
+    @around(Replica, "seal")
+    def _(seal, self, progress):
+        if progress.step == ruin_at_step:
+            next(iter(self.weights.values())).fill_(torch.inf)
+        seal(self, progress)
 
     @around(Inputs, "resolve")
     def _(resolve, self, run):

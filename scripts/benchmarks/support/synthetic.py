@@ -42,13 +42,13 @@ QUICK = {
     "allreduce_timeout": 4.0,
 }
 PASS_SIZE, SHARD_SIZE = 4000, 500
-_NOISE_LENGTH = 2**13
+_NOISE_LENGTH, _SIGNAL = 2**13, 0.25
 
 
 class Worker:
     def __init__(self, batch, seconds):
         self.batch, self.seconds, self.pending_samples = batch, seconds, 0
-        self.drained = []
+        self.signal, self.drained = _SIGNAL, []
         self.discard()
 
     def compute(self, positions):
@@ -60,7 +60,7 @@ class Worker:
 
     def drain(self, mean):
         samples = self.pending_samples
-        _fill(mean, self._noise / max(samples, 1))
+        _fill(mean, self._noise / max(samples, 1), self.signal)
         self.drained.append(self._positions)
         self.discard()
         return samples, 1.0
@@ -84,8 +84,8 @@ def gradient_of(positions, out):
     return _fill(out, noise_of(positions) / spans.count(positions))
 
 
-def _fill(out, noise):
-    pattern = torch.from_numpy(np.cos(np.arange(_NOISE_LENGTH, dtype=np.float32)) / 4 + noise) / 100
+def _fill(out, noise, signal=_SIGNAL):
+    pattern = torch.from_numpy(np.cos(np.arange(_NOISE_LENGTH, dtype=np.float32)) * signal + noise) / 100
     for part in out.split(_NOISE_LENGTH):
         part.copy_(pattern[: len(part)])
     return out

@@ -1,8 +1,8 @@
 """The wire codec: a stateless rotated quantizer at 8, 4 or 2 bits.
 
-Each block of 128 values gets random signs and a Hadamard transform, which makes any block look Gaussian, and then
+Each block of 128 values gets random signs and a Hadamard transform, which spreads any outlier over the block, and then
 uniform levels fitted to its RMS. The block's one scale is chosen so that the decoded block's inner product with the
-original equals the original's squared norm, which leaves the error unbiased.
+original equals the original's squared norm: the error lies across the gradient, and never shrinks it.
 
 Every peer must decode the same bits, so the kernels use no fast-math, and add in an order that is written out.
 """
