@@ -7,6 +7,7 @@ from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import RepositoryNotFoundError
+from huggingface_hub.utils import disable_progress_bars
 
 from dalle_collab.auxiliary.card import SAMPLES, Story
 from dalle_collab.checkpoint import Checkpoint
@@ -36,6 +37,7 @@ class Repository:
     def __init__(self, name: str, private: bool, run: str, may_take_over: bool = False) -> None:
         self.name, self._private, self._run, self._may_take_over = name, private, run, may_take_over
         self._hub, self._made_it = HfApi(), False
+        disable_progress_bars()  # they would break up the log
 
     def look(self) -> Published | None:
         try:

@@ -48,6 +48,7 @@ async def serve_files(transport: Transport, open_file: Callable[[str], BinaryIO]
 
 async def fetch_file(node: Node, run: str, name: str, size: int, destination: Path) -> None:
     """From any auxiliary peer that has it, in random order so that they share the load."""
+    node.check()  # the trainer may be waiting for this file, and would not look until it gave up
     serving = {author.peer for author in node.board(run).read(Status) if author.role == "auxiliary"} - {node.name}
     failure = CallFailed("no auxiliary peer is in the run")
     for peer in [*random.sample(sorted(serving), len(serving)), *(node.initial_peers.keys() - serving)]:

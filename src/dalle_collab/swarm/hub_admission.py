@@ -14,7 +14,7 @@ from huggingface_hub import HfApi
 from dalle_collab.errors import UserError
 from dalle_collab.records import Record
 from dalle_collab.swarm.channel import CallFailed, Channel, Declined, Throttle
-from dalle_collab.swarm.greeting import refused
+from dalle_collab.swarm.greeting import Dismissed, refused
 from dalle_collab.swarm.node import Node
 from dalle_collab.swarm.overrides.transport import Transport
 from dalle_collab.trust.charter import HubName
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 GRANT_SECONDS = 3600.0
 MEMBERS_KEPT_SECONDS = 15.0
 KEYS_REPOSITORY = "dalle-collab-keys"
+_NOT_A_MEMBER = "is not a member of"
 _CHECKS_A_SECOND = 4.0
 _MAX_APPLICATION_BYTES = 256
 
@@ -66,6 +67,8 @@ class Applicant:
                 await channel.send(Application(account=self._account))
                 approval = await channel.receive(Approval)
         except Declined as refusal:
+            if _NOT_A_MEMBER in str(refusal):
+                raise Dismissed(str(refusal)) from refusal
             raise refused(refusal) from refusal
         self._gate.credential = Credential(self._gate.identity, approval.grants)
         self._renew_at = time.time() + GRANT_SECONDS / 4
@@ -119,7 +122,7 @@ class Registrar:
             if time.monotonic() - self._listed > MEMBERS_KEPT_SECONDS:
                 self._members, self._listed = await asyncio.to_thread(self._list_members), time.monotonic()
         if account not in self._members:
-            raise Declined(f"{account} is not a member of {self._organisation} on the Hub; join it, and try again")
+            raise Declined(f"{account} {_NOT_A_MEMBER} {self._organisation} on the Hub; join it, and try again")
         await self._throttles[account].spend(1)
         repository, path = _proof(account, self._gate, peer)
         if not await asyncio.to_thread(HfApi().file_exists, repository, path, repo_type="dataset", token=False):
