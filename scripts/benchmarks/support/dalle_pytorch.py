@@ -51,5 +51,6 @@ def build(exported, settings, **changes):
     """The model that `dalle-collab export` describes, in the version that it names."""
     vae = Vae(settings.grid_size, settings.codebook_size)
     model = dalle_class(exported["version"])(vae=vae, **exported["hparams"] | changes)
-    model.load_state_dict(exported["weights"])
+    if exported["weights"]:
+        model.load_state_dict(exported["weights"])
     return model

@@ -4,9 +4,9 @@ Shapes never change and the place in the image is a tensor, so a step can be com
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from dalle_collab.model import thin
 from dalle_collab.model.patterns import Pattern, as_bias
 from dalle_collab.model.rotary import Rotation
 
@@ -47,7 +47,7 @@ class CellView:
         raise NotImplementedError
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return F.linear(x, weight, bias)
+        return thin.linear(x, weight, bias)
 
 
 class AttendingCellView(CellView):
@@ -64,9 +64,10 @@ class AttendingCellView(CellView):
         slots, bias = self.reach.slots.index_select(0, self.cell)[0], self.reach.bias.index_select(0, self.cell)
         keys = self.keys.index_copy_(2, slots[:1], k).index_select(2, slots)
         values = self.values.index_copy_(2, slots[:1], v).index_select(2, slots)
-        scores = torch.cat([self._by_sample(self._by_prompt(q) @ self.text_keys.mT), q @ keys.mT + bias], dim=-1)
+        text_scores = self._by_sample(thin.matmul(self._by_prompt(q), self.text_keys.mT))
+        scores = torch.cat([text_scores, thin.matmul(q, keys.mT) + bias], dim=-1)
         on_text, on_image = scores.softmax(-1).split([self.text_keys.shape[2], len(slots)], dim=-1)
-        return self._by_sample(self._by_prompt(on_text) @ self.text_values) + on_image @ values
+        return self._by_sample(thin.matmul(self._by_prompt(on_text), self.text_values)) + thin.matmul(on_image, values)
 
     def _by_prompt(self, x: Tensor) -> Tensor:
         """[batch, head, 1, n] to [prompt, head, sample, n], so that a prompt's samples read its text together."""

@@ -15,22 +15,22 @@ logger = logging.getLogger(__name__)
 VARIANTS = 64
 
 
-def worth_compiling(settings: ModelSettings) -> bool:
-    """True from about a quarter of the `small` preset's work a sample."""
-    return settings.depth * settings.positions * settings.dim**2 >= 3e8
+def worth_compiling(settings: ModelSettings, decoding: bool) -> bool:
+    """Training repays the wait from a quarter of `small`'s work a sample, and decoding from half of `paper`'s."""
+    return settings.depth * settings.positions * settings.dim**2 >= (4e10 if decoding else 3e8)
 
 
 @functools.cache
 class Compiled:
     """`function` through torch.compile, or as it is on a machine where that fails, such as one with no C++ compiler."""
 
-    def __init__(self, function: Callable[..., torch.Tensor]) -> None:
+    def __init__(self, function: Callable[..., torch.Tensor], **options: Any) -> None:
         from torch._dynamo import config, exc
 
         config.recompile_limit = max(config.recompile_limit, VARIANTS)
         self.failures = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
         self.plain = function
-        self.compiled: Callable[..., torch.Tensor] | None = torch.compile(function, fullgraph=True)
+        self.compiled: Callable[..., torch.Tensor] | None = torch.compile(function, fullgraph=True, **options)
 
     def __call__(self, *arguments: Any) -> torch.Tensor:
         if self.compiled:

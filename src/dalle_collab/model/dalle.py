@@ -10,16 +10,15 @@ from torch import Tensor, nn
 from dalle_collab.config.model import AttentionKind, ModelSettings
 from dalle_collab.config.peer import Precision
 from dalle_collab.errors import UserError
-from dalle_collab.model import hardware, layers, stack
+from dalle_collab.model import hardware, head, layers, stack
 from dalle_collab.model.attention import Attend, BlockSparse, choose_attention
 from dalle_collab.model.compiler import Compiled, worth_compiling
 from dalle_collab.model.decoder import Decoder
+from dalle_collab.model.layers import View
 from dalle_collab.model.patterns import Pattern
 from dalle_collab.model.rotary import Rotation, initial_angles
 from dalle_collab.model.sampling import Sampler
 from dalle_collab.model.sequence import SequenceView, Shift
-
-IMAGE_WEIGHT = 7
 
 
 class Score(NamedTuple):
@@ -89,7 +88,7 @@ class Dalle(nn.Module):
         device = hardware.resolve_device(device)
         self.precision = hardware.resolve_precision(precision, device)
         self.kept_layers = kept_layers
-        self.compiled = worth_compiling(self.settings) if compiled is None else compiled
+        self._compiled = compiled
         self._spare_memory: dict[torch.device, int] = {}
         self._tables: dict[torch.device, tuple[Shift, dict[AttentionKind, Attend]]] = {}
         return self if self.tokens.weight.is_meta else self.to(device)
@@ -106,12 +105,12 @@ class Dalle(nn.Module):
     def forward(self, text: Tensor, image: Tensor) -> Tensor:
         """The mean loss."""
         tokens = self._tokens(text, image)
-        loss = Compiled(_loss) if self.compiled and torch.is_grad_enabled() else _loss
+        loss = Compiled(head.loss) if self.compiles() and torch.is_grad_enabled() else head.loss
         return loss(self.settings.text_seq_length, self.settings.text_ids, *self._head_inputs(tokens), tokens)
 
     def logits(self, text: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
         """The predictions of the text, over the text ids, and of the image, over the codes."""
-        return _logits(
+        return head.logits(
             self.settings.text_seq_length, self.settings.text_ids, *self._head_inputs(self._tokens(text, image))
         )
 
@@ -119,7 +118,7 @@ class Dalle(nn.Module):
     def score(self, text: Tensor, image: Tensor) -> Score:
         targets = self.text_tokens(text)[:, 1:], image.to(self.device, torch.int64)
         pairs = list(zip(self.logits(text, image), targets, strict=True))
-        text_loss, image_loss = (_cross_entropy(*pair).item() * pair[1].numel() for pair in pairs)
+        text_loss, image_loss = (head.cross_entropy(*pair).item() * pair[1].numel() for pair in pairs)
         text_correct, image_correct = (int((logits.argmax(-1) == target).sum()) for logits, target in pairs)
         return Score(text_loss, image_loss, text_correct, image_correct, text.numel(), image.numel())
 
@@ -149,6 +148,9 @@ class Dalle(nn.Module):
             on_cell()
         return torch.stack(codes, dim=1)
 
+    def compiles(self, decoding: bool = False) -> bool:
+        return worth_compiling(self.settings, decoding) if self._compiled is None else self._compiled
+
     def layers_kept(self, batch: int) -> int:
         """Where the memory dial stands for this batch size."""
         if self.kept_layers is not None:
@@ -170,7 +172,7 @@ class Dalle(nn.Module):
         shared = [*self.attentions.parameters(), *self.feed_forwards.parameters()]
         return [p.detach().to(self.dtype) for p in shared] + [p.detach() for p in self.layers.parameters()]
 
-    def branches(self, views: Iterable[tuple["layers.View", "layers.View"]], compiled: bool) -> list[stack.Branch]:
+    def branches(self, views: Iterable[tuple[View, View]], compiled: bool = False) -> list[stack.Branch]:
         """The stack, given each layer's views for attention and for the feed-forward."""
         functions = [Compiled(f) if compiled else f for f in (layers.attention, layers.feed_forward)]
         return [
@@ -206,7 +208,7 @@ class Dalle(nn.Module):
     def _head_inputs(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         embedded = F.embedding(tokens, self.tokens.weight)
         training = torch.is_grad_enabled()
-        branches = self.branches(self._sequence_views(), compiled=self.compiled and training)
+        branches = self.branches(self._sequence_views(), compiled=self.compiles() and training)
         if training:
             kept = 2 * self.layers_kept(len(tokens))
             hidden = stack.Reversible.apply(branches, kept, self.working_weights(), embedded, *self._stack_parameters())
@@ -232,7 +234,7 @@ class Dalle(nn.Module):
         for kind in kinds:
             pattern = Pattern.of(kind, self.settings)
             attends[kind] = choose_attention(pattern, positions, self.dtype)
-            if self.compiled and hardware.has_block_sparse_kernel(self.device, self.dtype, self.settings.dim_head):
+            if self.compiles() and hardware.has_block_sparse_kernel(self.device, self.dtype, self.settings.dim_head):
                 attends[kind] = BlockSparse(pattern, positions, uncompiled=attends[kind])
         return Shift(self.settings, positions, self.dtype), attends
 
@@ -245,23 +247,3 @@ class _BranchVectors(nn.Module):
         self.gain = nn.Parameter(torch.ones(dim))
         self.bias = nn.Parameter(torch.zeros(dim))
         self.scale = nn.Parameter(torch.full([dim], 0.1 if depth <= 18 else 1e-5 if depth <= 24 else 1e-6))
-
-
-def _logits(length: int, text_ids: int, hidden: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """Each position is scored against only the ids that may follow it. The last one predicts nothing."""
-    sizes = [text_ids, len(weight) - text_ids]
-    weights, biases = weight.to(hidden.dtype).split(sizes), bias.to(hidden.dtype).split(sizes)
-    parts = hidden[:, :length].contiguous(), hidden[:, length:-1].contiguous()
-    text, image = (F.linear(*arguments).float() for arguments in zip(parts, weights, biases, strict=True))
-    return text, image
-
-
-def _loss(length: int, text_ids: int, hidden: Tensor, weight: Tensor, bias: Tensor, tokens: Tensor) -> Tensor:
-    text, image = _logits(length, text_ids, hidden, weight, bias)
-    text_loss = _cross_entropy(text, tokens[:, 1 : length + 1])
-    image_loss = _cross_entropy(image, tokens[:, length + 1 :] - text_ids)
-    return (text_loss + IMAGE_WEIGHT * image_loss) / (1 + IMAGE_WEIGHT)
-
-
-def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())

@@ -1,0 +1,50 @@
+"""Image tokens a second on the CPU, beside dalle-pytorch 1.6.6 with its cache."""
+
+import argparse
+
+import torch
+
+from benchmarks.support.model_runs import SIZES, apart, generate_baseline, generate_ours, layer_weights, seconds_of
+from benchmarks.support.report import report
+from dalle_collab.model.hardware import DTYPES
+
+
+def read_bandwidth():
+    """Bytes a second, over far more memory than any cache holds."""
+    memory = torch.ones(2**28)
+    return memory.nbytes / min(seconds_of(memory.sum) for _ in range(5))
+
+
+def bytes_a_token(settings, dtype):
+    text_cache = 2 * settings.depth * settings.text_positions * settings.heads * settings.dim_head
+    return dtype.itemsize * (layer_weights(settings) + settings.dim * settings.codebook_size + text_cache)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", choices=SIZES, default="paper")
+    parser.add_argument("--cells", type=int, default=64, help="cells to time; ours all cost the same")
+    parser.add_argument("--baseline_cells", type=int, default=8, help="its first cells, which are its fastest")
+    parser.add_argument("--batches", type=int, nargs="*", default=[16], help="batch sizes besides 1")
+    options = parser.parse_args()
+    settings, _ = SIZES[options.size]
+    rows, figures = [], {}
+    for batch in (1, *options.batches):
+        ours = apart(generate_ours, settings, batch, options.cells)
+        baseline = apart(generate_baseline, settings, batch, options.baseline_cells)
+        for name, run in (("dalle-pytorch, fp32", baseline), (f"ours, {ours['precision']}", ours)):
+            speedup = baseline["seconds"] / run["seconds"]
+            timing = {"cells timed": run["cells"], "start, s": run["start_seconds"]}
+            rows.append({"": name, "batch": batch, "tokens/s": batch / run["seconds"], "speedup": speedup, **timing})
+        figures["speedup" if batch == 1 else f"speedup_batch_{batch}"] = speedup
+        if batch == 1:
+            bandwidth = read_bandwidth()
+            figures["bandwidth_gb_s"] = bandwidth / 1e9
+            figures["bandwidth_share"] = (
+                bytes_a_token(settings, DTYPES[ours["precision"]]) / ours["seconds"] / bandwidth
+            )
+    report(rows, size=options.size, **figures)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""Timed runs of our model and of dalle-pytorch's. Each has a process of its own, so its peak memory is its own."""
+
+import contextlib
+import multiprocessing
+import resource
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise
+
+import torch
+
+from benchmarks.support import dalle_pytorch
+from dalle_collab.config.model import ModelSettings
+from dalle_collab.interchange import export_model
+from dalle_collab.model import Dalle, hardware
+
+# Each shape, with the batch that it trains at on a CPU. Nothing was tuned to `odd`.
+SIZES = {
+    "paper": (ModelSettings(), 1),
+    "small": (ModelSettings(depth=16, dim=512, heads=8, text_seq_length=64, grid_size=16), 4),
+    "demo": (
+        ModelSettings(
+            depth=4, dim=128, heads=4, dim_head=32, text_seq_length=8, vocab_size=300, grid_size=7, codebook_size=1024
+        ),
+        32,
+    ),
+    "odd": (
+        ModelSettings(
+            depth=9, dim=600, heads=7, dim_head=80, text_seq_length=77, vocab_size=5003, grid_size=20, codebook_size=777
+        ),
+        3,
+    ),
+}
+
+
+def apart(function, *arguments, **options):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments, **options).result()
+
+
+def now():
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def seconds_of(work):
+    start = now()
+    work()
+    return now() - start
+
+
+def random_batch(settings, size, device):
+    random = torch.Generator().manual_seed(0)
+    text = torch.randint(settings.vocab_size, (size, settings.text_seq_length), generator=random)
+    image = torch.randint(settings.codebook_size, (size, settings.image_positions), generator=random)
+    return text.to(device), image.to(device)
+
+
+def baseline_model(settings, device, **options):
+    """dalle-pytorch 1.6.6 in this shape. Its conv_like window is the corner one, which costs the same."""
+    settings = settings.model_copy(update={"conv_window": "corner"})
+    with torch.device("meta"):
+        exported = export_model(settings, Dalle(settings).state_dict(), "1.6.6")
+    return dalle_pytorch.build(exported | {"weights": None}, settings, **options).to(device)
+
+
+def autocast(device, enabled=True):
+    dtype = hardware.DTYPES[hardware.resolve_precision("auto", torch.device(device))]
+    return torch.autocast(device, torch.bfloat16 if dtype == torch.float32 else dtype, enabled)
+
+
+def peak_gigabytes(device):
+    if device == "cuda":
+        return torch.cuda.max_memory_reserved() / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def _time_training(model, loss_of, device, seconds):
+    """The median of as many passes as start within `seconds`."""
+    times = []
+    while not times or sum(times) < seconds:
+        model.zero_grad()
+        times.append(seconds_of(lambda: loss_of().backward()))
+    return {"seconds": statistics.median(times), "gigabytes": peak_gigabytes(device)}
+
+
+def train_ours(settings, batch, device="cpu", seconds=15, **configuration):
+    model, inputs = Dalle(settings).configure(device, **configuration), random_batch(settings, batch, device)
+    first = seconds_of(lambda: model(*inputs).backward())
+    details = {"first_seconds": first, "kept": model.layers_kept(batch), "precision": model.precision}
+    return _time_training(model, lambda: model(*inputs), device, seconds) | details
+
+
+def train_baseline(settings, batch, device="cpu", seconds=5, mixed=False):
+    inputs = random_batch(settings, batch, device)
+
+    def loss_of(model):
+        with autocast(device, mixed):
+            return model(*inputs, return_loss=True)
+
+    loss_of(baseline_model(settings.model_copy(update={"depth": 2}), device)).backward()  # warms up, at a fraction
+    model = baseline_model(settings, device)
+    return _time_training(model, lambda: loss_of(model), device, seconds)
+
+
+class _Enough(Exception):
+    pass
+
+
+def _time_cells(generate, cells):
+    """`generate(on_cell)` is stopped after `cells` timed cells. The two before them read the prompt and warm up."""
+    stamps = [now()]
+
+    def on_cell(*_):
+        stamps.append(now())
+        if len(stamps) > cells + 2:
+            raise _Enough
+
+    with contextlib.suppress(_Enough):
+        generate(on_cell)
+    times = [after - before for before, after in pairwise(stamps)]
+    return {"seconds": statistics.mean(times[2:]), "start_seconds": sum(times[:2]), "cells": len(times) - 2}
+
+
+def generate_ours(settings, batch, cells, device="cpu"):
+    model = Dalle(settings).configure(device)
+    text = random_batch(settings, 1, device)[0].expand(batch, -1)
+    return _time_cells(lambda on_cell: model.generate(text, on_cell=on_cell), cells) | {"precision": model.precision}
+
+
+def generate_baseline(settings, batch, cells, device="cpu"):
+    """With its cache, and with the option that lets axial attention use that. It is fastest on the first cells."""
+    model = baseline_model(settings, device, optimize_for_inference=True)
+    text = random_batch(settings, 1, device)[0].repeat(batch, 1)
+
+    def generate(on_cell):
+        model.register_forward_hook(on_cell)
+        model.generate_images(text, use_cache=True)
+
+    return _time_cells(generate, cells)
+
+
+def layer_weights(settings):
+    """The matrix elements that one position passes through, the head aside."""
+    return settings.depth * settings.dim * (4 * settings.heads * settings.dim_head + 12 * settings.dim)

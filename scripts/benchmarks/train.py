@@ -1,0 +1,56 @@
+"""Forward and backward on the CPU, beside dalle-pytorch 1.6.6."""
+
+import argparse
+
+import torch
+
+from benchmarks.support.model_runs import SIZES, apart, layer_weights, seconds_of, train_baseline, train_ours
+from benchmarks.support.report import report
+from dalle_collab.model.hardware import DTYPES
+
+
+def floor_seconds(settings, batch, dtype):
+    """The time of the linear maps alone at the best rate of one large product: with kept activations, and without."""
+    x, weight = torch.randn(2048, 1024).to(dtype), torch.randn(4096, 1024).to(dtype)
+    rate = len(x) * weight.numel() / min(seconds_of(lambda: x @ weight.T) for _ in range(20))
+    layers = (settings.positions - 1) * layer_weights(settings)
+    logits = settings.text_seq_length * settings.text_ids + settings.image_positions * settings.codebook_size
+    return [batch * (passes * layers + 3 * settings.dim * logits) / rate for passes in (3, 4)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", choices=SIZES, default="paper")
+    parser.add_argument("--seconds", type=float, default=20, help="how long to go on starting passes, for each row")
+    options = parser.parse_args()
+    settings, batch = SIZES[options.size]
+    task = {"settings": settings, "batch": batch, "seconds": options.seconds}
+    kept, reversible = apart(train_ours, **task), apart(train_ours, **task, kept_layers=0)
+    baseline, mixed = apart(train_baseline, **task), apart(train_baseline, **task, mixed=True)
+    floors = floor_seconds(settings, batch, DTYPES[kept["precision"]])
+    runs = {
+        "dalle-pytorch, fp32": baseline,
+        "dalle-pytorch, autocast": mixed,
+        f"ours, {kept['precision']}, {kept['kept']} layers kept": kept,
+        f"ours, {kept['precision']}, fully reversible": reversible,
+    }
+    rows = [
+        {"": name, "seconds": run["seconds"], "speedup": baseline["seconds"] / run["seconds"], "GB": run["gigabytes"]}
+        for name, run in runs.items()
+    ]
+    report(
+        rows,
+        size=options.size,
+        batch=batch,
+        speedup=baseline["seconds"] / kept["seconds"],
+        reversible_speedup=baseline["seconds"] / reversible["seconds"],
+        reversible_memory_ratio=reversible["gigabytes"] / baseline["gigabytes"],
+        autocast_speedup=mixed["seconds"] / kept["seconds"],
+        first_pass_seconds=kept["first_seconds"],
+        floor_seconds=floors[0],
+        reversible_floor_seconds=floors[1],
+    )
+
+
+if __name__ == "__main__":
+    main()

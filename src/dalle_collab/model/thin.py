@@ -1,0 +1,38 @@
+"""Products with one row or a few, whose speed is that of reading the other matrix from memory.
+
+The CPU's general product first repacks that matrix, which costs more than the product itself.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Reading several rows at once hides the latency of each row's running sum.
+ROW_STREAMS = 4
+
+
+def pack(weight: Tensor, rows: int) -> Tensor:
+    """Repack a matrix once, for `linear`. Compiled code cannot take the result."""
+    if weight.ndim < 2 or not weight.is_cpu or not torch.backends.mkldnn.is_available():
+        return weight
+    native = weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows) if native or weight.dtype == torch.float32 else weight
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if _compiling_for_cpu(x):
+        product = torch.cat([matmul(x, rows.T) for rows in weight.chunk(ROW_STREAMS)], dim=-1)
+        return product if bias is None else product + bias
+    if weight.is_cpu and weight.is_mkldnn:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if _compiling_for_cpu(a):
+        return (a.float().unsqueeze(-1) * b.float().unsqueeze(-3)).sum(-2).to(a.dtype)  # becomes one streaming loop
+    return a @ b
+
+
+def _compiling_for_cpu(x: Tensor) -> bool:
+    return torch.compiler.is_compiling() and x.device.type == "cpu"
