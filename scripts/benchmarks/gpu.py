@@ -45,7 +45,7 @@ def parity(settings, device):
 
 
 def precision(settings, batch, device):
-    """The relative error of compiled 16-bit gradients at both ends of the dial, and whether the layers compiled whole."""
+    """The error of 16-bit gradients at both ends of the dial, that of fp16, and whether the layers compiled whole."""
     model, inputs = model_with_live_layers(settings), runs.random_batch(settings, batch, device)
 
     def gradient(*configuration):

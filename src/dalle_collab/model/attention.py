@@ -76,7 +76,8 @@ class BlockSparse:
         def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return pattern.sees(query, key)
 
-        self.blocks = flex_attention.create_block_mask(sees, None, None, *2 * [len(positions)], device=positions.device)
+        length = len(positions)
+        self.blocks = flex_attention.create_block_mask(sees, None, None, length, length, device=positions.device)
         self.kernel = flex_attention.flex_attention
         self.uncompiled = uncompiled
 
