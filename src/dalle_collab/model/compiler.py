@@ -30,7 +30,7 @@ class Compiled:
         config.recompile_limit = max(config.recompile_limit, VARIANTS)
         self.failures = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
         self.plain = function
-        self.compiled: Callable[..., torch.Tensor] | None = torch.compile(function, fullgraph=True, **options)
+        self.compiled = None if config.disable else torch.compile(function, fullgraph=True, **options)
 
     def __call__(self, *arguments: Any) -> torch.Tensor:
         if self.compiled:
