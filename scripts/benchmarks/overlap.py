@@ -44,7 +44,7 @@ def measure(module, steps):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--only", choices=["ours", "baseline", "staleness"])
     options = parser.parse_args()
     if options.only == "staleness":

@@ -44,6 +44,10 @@ def main():
         shapes = shapes_of("small")
         parameters = sum(map(math.prod, shapes))
         sent = {"2021": bytes_a_step("stock", shapes)}
+        # Its matchmaking polls the DHT as fast as the link allows, which flatters us on links with no delay.
+        sent["2021, tensors alone"] = (
+            2 * 2 * (TRAINERS - 1) * sum(n * (1 if n > 2**16 else 2) for n in map(math.prod, shapes))
+        )
         sent |= {f"{bits}bit": bytes_a_step("synthetic", shapes, wire_bits=bits) for bits in (4, 2)}
         for name, size in sent.items():
             rows.append({"measure": "MB a step", "of": name, "value": size / 1e6, "ratio": sent["2021"] / size})
@@ -51,6 +55,7 @@ def main():
             "parameters": parameters,
             **{f"ratio_{name}": sent["2021"] / sent[name] for name in ("4bit", "2bit")},
         }
+        figures |= {f"ratio_{name}_to_tensors": sent["2021, tensors alone"] / sent[name] for name in ("4bit", "2bit")}
     if options.only != "bytes":
         from benchmarks.support.simulation import train
 
