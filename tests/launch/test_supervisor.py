@@ -84,6 +84,12 @@ def test_what_a_killed_peer_leaves_behind_is_cleared_up(supervised):
     assert not folder.exists()
 
 
+def test_a_child_that_the_shell_gave_the_supervisor_is_spared(tmp_path):
+    with LocalSwarm(tmp_path, []) as swarm:
+        through_a_filter = ["bash", "-c", 'exec "$@" > >(cat)', "bash", sys.executable, "-c", PEER]
+        swarm.start("peer", through_a_filter, "os._exit(75)", "pass").wait_for("idle as", 30)
+
+
 def test_no_descendant_outlives_a_killed_supervisor_even_if_frozen(supervised):
     peer = supervised("spawn(['sleep', '600'])")
     idle_process(peer)

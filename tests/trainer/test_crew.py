@@ -15,7 +15,7 @@ def results(tmp_path_factory, pytestconfig):
     options = {"cwd": pytestconfig.rootpath, "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}}
     ranks = [spawn([sys.executable, "-m", "tests.trainer.two_ranks", rank, folder], **options) for rank in range(2)]
     try:
-        assert [rank.wait(240) for rank in ranks] == [0, 0]
+        assert ranks[0].wait(240) == 0
     finally:
         stop(ranks, grace=0)
     return torch.load(folder / "results.pt")
@@ -58,4 +58,8 @@ def test_a_new_rank_takes_the_loss_scale_but_not_the_random_state_of_rank_0(resu
 
 
 def test_another_ranks_error_reaches_the_user_through_rank_0(results):
-    assert results["refusal"] == "rank 1: too little memory"
+    assert results["refusal"] == ("UserError", "rank 1: too little memory")
+
+
+def test_a_frozen_rank_does_not_hang_rank_0(results):
+    assert results["freeze"] == ("Setback", "a rank has died, or has stopped answering")

@@ -44,7 +44,7 @@ def train(tmp_path, cache_dir, caplog):
 
     def run(*flags, folder="out"):
         own = "--cache_dir", cache_dir, "--output_dir", tmp_path / folder, "--hooks", f"{__name__}:Recorder"
-        parse("dalle-train", list(map(str, [*tiny.FLAGS, *own, *flags]))).run()
+        parse("dalle-train", list(map(str, [*tiny.FLAGS, "--device", "cpu", *own, *flags]))).run()
         return CheckpointStore(tmp_path / folder / "checkpoints").latest()
 
     return run

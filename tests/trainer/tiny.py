@@ -7,7 +7,7 @@ from dalle_collab.model import Dalle
 
 FLAGS = [
     *("--config", "demo", "--depth", "1", "--dim", "32", "--heads", "2", "--dim_head", "16"),
-    *("--target_batch_size", "32", "--evaluation_interval", "none", "--device", "cpu", "--threads", "1"),
+    *("--target_batch_size", "32", "--evaluation_interval", "none", "--threads", "1"),
 ]
 
 # The first two layers share their weights.

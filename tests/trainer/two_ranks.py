@@ -1,13 +1,17 @@
 """Run as each of two ranks. Rank 0 plays every scenario with a crew, and saves what came of them."""
 
 import os
+import signal
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import torch
 
 from dalle_collab.config.trainer import TrainerSettings
 from dalle_collab.errors import UserError
+from dalle_collab.liveness import Setback
+from dalle_collab.trainer import group as group_module
 from dalle_collab.trainer.crew import Crew, command, follow
 from dalle_collab.trainer.group import Group, Place
 from tests.trainer import tiny
@@ -50,13 +54,13 @@ def resume(group, ranks_before):
     return saved, crew.state()
 
 
-def refusal(group):
+def trouble(group, name):
     crew = crew_of(group)
     try:
-        command(group, "refuse")
+        command(group, name)
         tiny.drained(crew)
-    except UserError as error:
-        return str(error)
+    except (UserError, Setback) as error:
+        return type(error).__name__, str(error)
 
 
 def refuse():
@@ -69,16 +73,19 @@ SCENARIOS = {
     "overflow": overflow,
     "one rank before": lambda group: resume(group, 1),
     "three ranks before": lambda group: resume(group, 3),
-    "refusal": refusal,
+    "refusal": lambda group: trouble(group, "refuse"),
+    "freeze": lambda group: trouble(group, "freeze"),
 }
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     rank, folder, results = int(sys.argv[1]), Path(sys.argv[2]), {}
     for name, scenario in SCENARIOS.items():
+        if name == "freeze":
+            group_module.SILENCE = timedelta(seconds=5)
         group = Group(Place(rank, 2, 0, f"file://{folder}/ranks"))
         if rank:
-            follow(group, refuse=refuse)
+            follow(group, refuse=refuse, freeze=lambda: os.kill(os.getpid(), signal.SIGSTOP))
         else:
             with group:
                 results[name] = scenario(group)

@@ -5,7 +5,6 @@ from typing import Annotated
 from pydantic import Field
 
 from dalle_collab.config.peer import Precision, ReplicaSettings
-from dalle_collab.liveness import STALL_SECONDS
 
 
 class TrainerSettings(ReplicaSettings):
@@ -25,8 +24,6 @@ class TrainerSettings(ReplicaSettings):
     """Steps between the backups from which this peer resumes."""
     time_limit: float | None = Field(None, gt=0)
     """Minutes after which to finish the round and leave."""
-    stall_timeout: float = Field(STALL_SECONDS, ge=1)
-    """Seconds that a micro-batch or a backup may take before the peer counts as stalled, and is restarted."""
     smoke: bool = False
     """Rehearse alone: a few small steps and one evaluation, of which nothing is kept."""
     num_workers: int | None = Field(None, ge=1, le=1024)

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import signal
 import sys
 import threading
 import time
@@ -74,10 +75,12 @@ def _connect(address: str | None) -> None:
     ray._raylet.setproctitle("dalle-train")  # type: ignore[attr-defined]
     if address == "local":
         _keep_to_this_machine()
+    ours = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         raise UserError(f"cannot join the Ray cluster at {address}: {error}") from error
+    signal.signal(signal.SIGTERM, ours)  # Ray's exits with no backup
 
 
 def _keep_to_this_machine() -> None:

@@ -11,17 +11,21 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dalle_collab import liveness
 from dalle_collab.launch.children import adopt_orphans, die_with
 from dalle_collab.liveness import vitals
+
+if TYPE_CHECKING:
+    import psutil
 
 MAX_FAILURES_IN_A_ROW = 6
 HEALTHY_SECONDS = 60.0
 """A peer that has worked this long was not failing for the reason that it failed before."""
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_SECONDS_TO_STOP = 4.5
+_SECONDS_TO_STOP, _SECONDS_TO_CLEAR_UP = 4.2, 0.6
 _TICK = 0.05
 _CRASHED = 1
 _MEANT = {0, 2, *(128 + number for number in _STOP_SIGNALS), *(-number for number in _STOP_SIGNALS)}
@@ -39,15 +43,19 @@ class _Supervisor:
     def __init__(self, name: str, may_restart: bool) -> None:
         self._name, self._may_restart = name, may_restart
         self._stop_signal = self._failures = 0
+        self._inherited: set[int] | None = None
+        """Children that came with this process, such as the `tee` of a shell's `> >(tee log)`."""
         self._leniency = 1
-        """Doubles with each stall in a row, so that a peer which is merely slow gets through in the end."""
+        """Doubles with each stall, so that a peer which is merely slow gets through in the end."""
 
     def run(self) -> None:
         adopt_orphans()
         vitals.supervised_since = time.monotonic()
         while peer := self._fork():
+            if self._inherited is None:
+                self._inherited = {child.pid for child in _children()} - {peer}
             status = self._watch(peer)
-            _clear_up_after(peer)
+            _clear_up_after(peer, spared=self._inherited)
             self._failures += 1
             if self._is_final(status):
                 sys.exit(status if status >= 0 else 128 - status)
@@ -131,14 +139,21 @@ def _kill(peer: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(peer, 0)[1])
 
 
-def _clear_up_after(peer: int) -> None:
-    """End what the peer left running, which may hold its port or its GPU, and remove its temporary folders."""
-    import psutil
+def _children() -> "list[psutil.Process]":
+    import psutil  # only once the peer is on its way
 
-    orphans = psutil.Process().children(recursive=True)
-    for orphan in orphans:
-        with suppress(psutil.Error):
-            orphan.kill()
-    psutil.wait_procs(orphans, timeout=0.3)
+    return psutil.Process().children()
+
+
+def _clear_up_after(peer: int, spared: set[int]) -> None:
+    """End what the peer left running, which may hold its port or its GPU, and remove its temporary folders."""
+    deadline = time.monotonic() + _SECONDS_TO_CLEAR_UP
+    # Each orphan's own children are adopted in their turn.
+    while (orphans := {child.pid for child in _children()} - spared) and time.monotonic() < deadline:
+        for orphan in orphans:
+            with suppress(PermissionError):
+                os.kill(orphan, signal.SIGKILL)
+            os.waitpid(orphan, os.WNOHANG)
+        time.sleep(_TICK / 5)
     for folder in Path(tempfile.gettempdir()).glob(f"{liveness.scratch_prefix(peer)}*"):
         shutil.rmtree(folder, ignore_errors=True)

@@ -117,7 +117,7 @@ def _notice_death(group: "Group", rank: int, child: "subprocess.Popen[bytes]") -
 
 
 def _sharing_cores(settings: TrainerSettings, ranks_here: int) -> TrainerSettings:
-    from dalle_collab.task import MAX_DEFAULT_THREADS, _usable_cores
+    from dalle_collab.task import MAX_DEFAULT_THREADS, usable_cores
 
-    share = min(max(1, _usable_cores() // ranks_here), MAX_DEFAULT_THREADS)
+    share = min(max(1, usable_cores() // ranks_here), MAX_DEFAULT_THREADS)
     return settings.model_copy(update={"threads": settings.threads or share})

@@ -136,6 +136,8 @@ class Trainer:
         training = Training(self._worker, task.claims, task.speed, self._hardware(device))
         if task.is_alone:
             self._archive.evaluate_in_background(str(device), publish=lambda _: None)
+            if self._settings.smoke and not self._archive.evaluator:
+                log.warning("This data has no held-out split, so there will be no evaluation")
             return LoneOptimizer(task.run, task.replica, training)
         optimizer = task.swarm_optimizer(training)
         if task.run.evaluator == task.membership.node.gate.own_author().name:
