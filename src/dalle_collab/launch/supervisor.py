@@ -1,6 +1,6 @@
 """Restarts a peer that has crashed or stalled.
 
-It forks before anything heavy is imported, so it costs no start-up time and builds no command line.
+It forks before anything heavy is imported, so it costs next to no start-up time and builds no command line.
 """
 
 import os
@@ -11,14 +11,12 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import psutil
 
 from dalle_collab import liveness
 from dalle_collab.launch.children import adopt_orphans, die_with
 from dalle_collab.liveness import vitals
-
-if TYPE_CHECKING:
-    import psutil
 
 MAX_FAILURES_IN_A_ROW = 6
 HEALTHY_SECONDS = 60.0
@@ -43,19 +41,16 @@ class _Supervisor:
     def __init__(self, name: str, may_restart: bool) -> None:
         self._name, self._may_restart = name, may_restart
         self._stop_signal = self._failures = 0
-        self._inherited: set[int] | None = None
-        """Children that came with this process, such as the `tee` of a shell's `> >(tee log)`."""
         self._leniency = 1
         """Doubles with each stall, so that a peer which is merely slow gets through in the end."""
 
     def run(self) -> None:
+        inherited = _children()  # such as the `tee` of a shell's `> >(tee log)`
         adopt_orphans()
         vitals.supervised_since = time.monotonic()
         while peer := self._fork():
-            if self._inherited is None:
-                self._inherited = {child.pid for child in _children()} - {peer}
             status = self._watch(peer)
-            _clear_up_after(peer, spared=self._inherited)
+            _clear_up_after(peer, spared=inherited)
             self._failures += 1
             if self._is_final(status):
                 sys.exit(status if status >= 0 else 128 - status)
@@ -139,17 +134,15 @@ def _kill(peer: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(peer, 0)[1])
 
 
-def _children() -> "list[psutil.Process]":
-    import psutil  # only once the peer is on its way
-
-    return psutil.Process().children()
+def _children() -> set[int]:
+    return {child.pid for child in psutil.Process().children()}
 
 
 def _clear_up_after(peer: int, spared: set[int]) -> None:
     """End what the peer left running, which may hold its port or its GPU, and remove its temporary folders."""
     deadline = time.monotonic() + _SECONDS_TO_CLEAR_UP
     # Each orphan's own children are adopted in their turn.
-    while (orphans := {child.pid for child in _children()} - spared) and time.monotonic() < deadline:
+    while (orphans := _children() - spared) and time.monotonic() < deadline:
         for orphan in orphans:
             with suppress(PermissionError):
                 os.kill(orphan, signal.SIGKILL)
