@@ -21,7 +21,7 @@ def floor_seconds(settings, batch, dtype):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=SIZES, default="paper")
-    parser.add_argument("--seconds", type=float, default=20, help="how long to go on starting passes, for each row")
+    parser.add_argument("--seconds", type=float, default=5, help="how long to go on starting passes, for each row")
     options = parser.parse_args()
     settings, batch = SIZES[options.size]
     task = {"settings": settings, "batch": batch, "seconds": options.seconds}

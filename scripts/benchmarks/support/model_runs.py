@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from benchmarks.support import dalle_pytorch
 from dalle_collab.config.model import ModelSettings
@@ -113,7 +114,7 @@ def _time_cells(generate, cells):
     """`generate(on_cell)` is stopped after `cells` timed cells. The two before them read the prompt and warm up."""
     stamps = [now()]
 
-    def on_cell(*_):
+    def on_cell():
         stamps.append(now())
         if len(stamps) > cells + 2:
             raise _Enough
@@ -130,14 +131,25 @@ def generate_ours(settings, batch, cells, device="cpu"):
     return _time_cells(lambda on_cell: model.generate(text, on_cell=on_cell), cells) | {"precision": model.precision}
 
 
+@torch.no_grad()
 def generate_baseline(settings, batch, cells, device="cpu"):
-    """With its cache, and with the option that lets axial attention use that. It is fastest on the first cells."""
-    model = baseline_model(settings, device, optimize_for_inference=True)
-    text = random_batch(settings, 1, device)[0].repeat(batch, 1)
+    """With its cache, and with the option that lets axial attention use that. It is fastest on the first cells.
+
+    The loop is ours, because its `generate_images(use_cache=True)` drops the cache unless guidance is on.
+    """
+    model = baseline_model(settings, device, optimize_for_inference=True).eval()
+    text = random_batch(settings, 1, device)[0]
 
     def generate(on_cell):
-        model.register_forward_hook(on_cell)
-        model.generate_images(text, use_cache=True)
+        cache = {}
+        logits = model(text, cache=cache)[:, -1:].repeat(batch, 1, 1)  # reading the prompt once shortens the wait
+        cache = tree_map_only(torch.Tensor, lambda x: x.repeat_interleave(batch, dim=0), cache)
+        image = text.new_empty(batch, 0)
+        for _ in range(settings.image_positions - 1):
+            on_cell()
+            image = torch.cat([image, logits[:, 0, settings.text_ids :].softmax(-1).multinomial(1)], dim=1)
+            logits = model(text.expand(batch, -1), image, cache=cache)
+            assert logits.shape[1] == 1, "the cache was not used"
 
     return _time_cells(generate, cells)
 
