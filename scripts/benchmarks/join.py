@@ -107,7 +107,7 @@ def clocked_peer(command, arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=25)
+    parser.add_argument("--steps", type=int, default=20)
     steps = parser.parse_args().steps
     with tempfile.TemporaryDirectory() as scratch:
         invited, opened = (measure(Path(scratch, str(by_invite)), by_invite, steps) for by_invite in (True, False))
