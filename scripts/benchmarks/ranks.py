@@ -38,19 +38,23 @@ def wait_for_steps(peers, count):
         time.sleep(0.2)
 
 
-def start_alone(swarm, name, cores, flags):
-    """A lone run with a rank on each of `cores`, warmed up and paused."""
-    peer = swarm.start(
-        name, TRAIN, *COMMON, *flags, "--num_workers", len(cores), "--hooks", "benchmarks.ranks:Stopwatch"
-    )
-    peer.wait_for("step 2/", START_SECONDS)
-    pause([peer])
+def start_alone(swarm, cores_of, flags):
+    """Lone runs with a rank on each of their cores, warmed up and paused."""
+    flags = [*COMMON, *flags, "--hooks", "benchmarks.ranks:Stopwatch"]
+    peers = [swarm.start(name, TRAIN, *flags, "--num_workers", len(cores)) for name, cores in cores_of.items()]
+    for peer in peers:
+        peer.wait_for("step 1/", START_SECONDS)
+        pause([peer])
+        pin(peer, cores_of[peer.name])
+    return peers
+
+
+def pin(peer, cores):
     leader = psutil.Process(peer.process.pid)
     ranks = [leader, *(child for child in leader.children() if "dalle-train" in child.cmdline())]
     for rank, core in zip(ranks, cores, strict=True):
         for thread in rank.threads():
             os.sched_setaffinity(thread.id, {core})
-    return peer
 
 
 def pause(peers):
@@ -75,8 +79,7 @@ def speeds(flags, steps, rounds):
     """The cases take turns, so that a busy moment falls on all alike."""
     first, second = sorted(os.sched_getaffinity(0))[:2]
     with tempfile.TemporaryDirectory() as folder, LocalSwarm(Path(folder), []) as swarm:
-        one, other = start_alone(swarm, "one", [first], flags), start_alone(swarm, "other", [second], flags)
-        two = start_alone(swarm, "two", [first, second], flags)
+        one, other, two = start_alone(swarm, {"one": [first], "other": [second], "two": [first, second]}, flags)
         cases = {"one rank": [one], "two ranks": [two], "two unrelated runs": [one, other]}
         turns = [{name: samples_a_second(peers, steps) for name, peers in cases.items()} for _ in range(rounds)]
     return {name: statistics.median(turn[name] for turn in turns) for name in cases}
@@ -123,7 +126,7 @@ def main():
         rows += [{"measure": "samples/s", "of": name, "value": speed[name], "ratio": ratios[name]} for name in speed]
         figures |= {"speedup": ratios["two ranks"], "ceiling": ratios["two unrelated runs"]}
     if options.only != "speed":
-        carried = bytes_a_step([1, 2, 4], steps=20)
+        carried = bytes_a_step([1, 2, 4], steps=3 * options.steps)
         for ranks, size in carried.items():
             rows.append(
                 {"measure": "MB a step", "of": f"{ranks} x cpu", "value": size / 1e6, "ratio": size / carried[1]}
