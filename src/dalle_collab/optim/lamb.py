@@ -1,5 +1,6 @@
 """LAMB (You et al., 2019) with 8-bit moments, on the CPU."""
 
+import inspect
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -50,7 +51,8 @@ class Lamb8bit(torch.optim.Optimizer):
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
+        # Undecorated, since the decorator imports the whole of torch's compiler, which takes two seconds.
+        inspect.unwrap(torch.optim.Optimizer.add_param_group)(self, param_group)
         for parameter in self.param_groups[-1]["params"]:
             if not (parameter.is_cpu and parameter.dtype == torch.float32 and parameter.is_contiguous()):
                 raise ValueError("Lamb8bit takes contiguous float32 parameters on the CPU")
