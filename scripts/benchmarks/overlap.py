@@ -42,20 +42,27 @@ def measure(module, steps):
     }
 
 
+def report_staleness():
+    """On the demo's model. A round that lasts half as long as a step's computing makes half of the samples stale with
+    overlap, and without it leaves time for two thirds of the steps."""
+    from benchmarks.support.simulation import train
+
+    runs = {
+        "fresh, 120 steps": train(),
+        "half stale, 120 steps": train(stale_trainers=2),
+        "all stale, 120 steps": train(stale_trainers=4),
+        "fresh, 80 steps": train("--total_steps", 80),
+    }
+    report([{"samples": name, "held-out loss": loss} for name, loss in runs.items()], losses=runs)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--only", choices=["ours", "baseline", "staleness"])
     options = parser.parse_args()
     if options.only == "staleness":
-        from benchmarks.support.simulation import train
-
-        losses = {stale: train(stale_trainers=stale) for stale in (0, 1, 2, 4)}
-        rows = [
-            {"stale share": stale / 4, "held-out loss": loss, "ratio": loss / losses[0]}
-            for stale, loss in losses.items()
-        ]
-        return report(rows, losses=losses)
+        return report_staleness()
     modules = {"ours": "synthetic", "baseline": "stock"}
     results = {name: measure(module, options.steps) for name, module in modules.items() if options.only in (None, name)}
     keys = {"ours": "utilization", "baseline": "baseline_utilization"}

@@ -12,7 +12,12 @@ from dalle_collab.launch.children import die_with
 from dalle_collab.launch.local import LocalPeer, LocalSwarm
 
 TINY = ["--config", "demo", "--depth", 1, "--dim", 32, "--heads", 2, "--dim_head", 16, "--evaluation_interval", "none"]
-_PRELOADED = ["dalle_collab.trainer.loop", "dalle_collab.auxiliary.loop", "dalle_collab.swarm.overrides.optimizer"]
+_PRELOADED = [
+    "dalle_collab.trainer.loop",
+    "dalle_collab.auxiliary.loop",
+    "dalle_collab.swarm.overrides.optimizer",
+    "sympy",
+]
 
 
 def instrument(fault=None, pace=0.0, dump=None, failed_round_period=None, vocab_size=None, ruin_at_step=None):
@@ -42,8 +47,8 @@ def instrument(fault=None, pace=0.0, dump=None, failed_round_period=None, vocab_
     def _(add, self, text, image):
         done = time.monotonic() + pace
         add(self, text, image)
-        time.sleep(max(0.0, done - time.monotonic()))
         totals["computed"] += len(text)
+        time.sleep(max(0.0, done - time.monotonic()))
 
     @around(Peer, "_report")
     def _(report, self, tally, work):

@@ -100,13 +100,7 @@ def parse(name: str, arguments: Sequence[str]) -> Command:
 
 
 def _commands() -> dict[str, type[Command]]:
-    found = {}
-    for name, place in COMMANDS.items():
-        try:
-            found[name] = pkgutil.resolve_name(f"dalle_collab.cli.{place}")
-        except (ModuleNotFoundError, AttributeError):
-            continue
-    return found
+    return {name: pkgutil.resolve_name(f"dalle_collab.cli.{place}") for name, place in COMMANDS.items()}
 
 
 def _interrupt(number: int, _: FrameType | None) -> None:

@@ -95,7 +95,7 @@ class Reducer:
         samples = {peer: max(1, min(receipt.allowances.get(peer, 1) for receipt in receipts)) for peer in works}
         rejected = {peer: why for peer, work in works.items() if (why := _implausible(work))}
         peers = [peer for peer in works if peer not in rejected]
-        senders = [Sender(self._received[peer].author.invite, samples[peer], works[peer].age) for peer in peers]
+        senders = [Sender(self._received[peer].author.invite, works[peer].samples, works[peer].age) for peer in peers]
         outliers = screen(_whole_gram(receipts, peers), senders, self._settings.aggregation == "robust")
         rejected |= {peers[index]: why for index, why in outliers.items()}
         counted = {peer: samples[peer] for peer in works if peer not in rejected}
