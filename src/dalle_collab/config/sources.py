@@ -21,7 +21,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 def leaf_fields(model: type[BaseModel]) -> dict[str, tuple[tuple[str, ...], FieldInfo]]:
     """Every setting by its bare name, with the path of the section that holds it."""
-    leaves = {}
+    leaves: dict[str, tuple[tuple[str, ...], FieldInfo]] = {}
     for name, field in model.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
             leaves |= {leaf: ((name, *path), info) for leaf, (path, info) in leaf_fields(field.annotation).items()}
