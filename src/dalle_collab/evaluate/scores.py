@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from dalle_collab.data import Batch, Dataset, Order, Reader
 from dalle_collab.errors import UserError
 from dalle_collab.model import Score
-from dalle_collab.model.dalle import IMAGE_WEIGHT
+from dalle_collab.model.head import IMAGE_WEIGHT
 from dalle_collab.pretrained import Pretrained
 from dalle_collab.records import Scores
 
