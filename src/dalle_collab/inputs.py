@@ -68,7 +68,7 @@ class Inputs:
         if not self._settings.initial_weights:
             return None
         checkpoint = Checkpoint.open(self._settings.initial_weights, self.cache_dir)
-        if (theirs := checkpoint.settings.model) != ours:
+        if not (theirs := checkpoint.settings.model).is_same_model(ours):
             flags = [f"{name} is {value}" for name, value in theirs if value != getattr(ours, name)]
             raise UserError(f"initial_weights is a model of another shape: its {', '.join(flags)}")
         if (folder := checkpoint.asset("tokenizer")) and Tokenizer.load(folder).digest != self.tokenizer.digest:

@@ -81,6 +81,11 @@ class ModelSettings(Settings):
             kinds[-1], attentions[-1], feed_forwards[-1] = self.final_attention, -1, -1
         return list(map(Layer, kinds, number_by_first_use(attentions), number_by_first_use(feed_forwards)))
 
+    def is_same_model(self, other: Self) -> bool:
+        """Different cycles can spell the same layers."""
+        cycles = {"attention_kinds", "attention_ids", "feed_forward_ids", "final_attention"}
+        return self.layers() == other.layers() and self.model_dump(exclude=cycles) == other.model_dump(exclude=cycles)
+
 
 def number_by_first_use(labels: Iterable[Hashable]) -> list[int]:
     numbers: dict[Hashable, int] = {}

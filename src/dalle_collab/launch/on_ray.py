@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import signal
 import sys
 import threading
 import time
@@ -18,18 +17,15 @@ from dalle_collab import liveness
 from dalle_collab.config.run import RunSettings
 from dalle_collab.config.trainer import TrainerSettings
 from dalle_collab.errors import UserError
+from dalle_collab.ray_cluster import connect
 
 if TYPE_CHECKING:
     from dalle_collab.checkpoint import Checkpoint
     from dalle_collab.swarm.outcome import Outcome
     from dalle_collab.trainer.group import Group
 
-try:
-    import ray
-    import ray.train
-    from ray.train.torch import TorchConfig, TorchTrainer, get_device
-except ImportError as error:
-    raise UserError('--ray_address needs the ray extra: pip install ".[ray]"') from error
+import ray.train  # isort: skip
+from ray.train.torch import TorchConfig, TorchTrainer, get_device  # isort: skip
 
 MAX_RECOVERIES = 3
 """After that many, the supervisor starts afresh, with back-off."""
@@ -55,7 +51,7 @@ def train_on_ray(run: RunSettings, settings: TrainerSettings) -> None:
     settings.output_dir.mkdir(parents=True, exist_ok=True)
     (settings.output_dir / STOP_FILE).unlink(missing_ok=True)
     try:
-        _connect(settings.ray_address)
+        connect(settings.ray_address)
         complaint = _fit(_trainer(run, settings), settings.output_dir)
     except ray.train.TrainingFailedError as error:
         raise liveness.Setback(f"Ray gave up on the workers. {error}") from error
@@ -68,28 +64,6 @@ def train_on_ray(run: RunSettings, settings: TrainerSettings) -> None:
 def forwarded_variables(run: RunSettings) -> dict[str, str]:
     names = ["DALLE_LOG_LEVEL", *_HUB_VARIABLES, *(_S3_VARIABLES if str(run.inputs.data).startswith("s3:") else ())]
     return {name: os.environ[name] for name in names if name in os.environ}
-
-
-def _connect(address: str | None) -> None:
-    # Ray records its driver's command line, which may hold an invite.
-    ray._raylet.setproctitle("dalle-train")  # type: ignore[attr-defined]
-    if address == "local":
-        _keep_to_this_machine()
-    ours = signal.getsignal(signal.SIGTERM)
-    try:
-        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError) as error:
-        raise UserError(f"cannot join the Ray cluster at {address}: {error}") from error
-    signal.signal(signal.SIGTERM, ours)  # Ray's exits with no backup
-
-
-def _keep_to_this_machine() -> None:
-    """A cluster runs whatever code it is sent, so it must listen on loopback alone. And its dashboard process asks
-    cloud metadata services where it is, even with the dashboard and usage statistics off. Neither has an option."""
-    constants, services = ray._private.ray_constants, ray._private.services
-    os.environ |= {constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    constants.ENABLE_RAY_CLUSTER = False
-    services.start_api_server = lambda *_, **__: ("", None)
 
 
 def _resources(settings: TrainerSettings) -> tuple[int, dict[str, float]]:

@@ -10,14 +10,10 @@ import pyarrow as pa
 from dalle_collab.codec import Codec, PatchCodec
 from dalle_collab.codec.base import Stored
 from dalle_collab.codec.loading import build_codec
-from dalle_collab.errors import UserError
 from dalle_collab.prepare.encoding import BATCH_BYTES, BATCH_PICTURES, Encoded, batches, encode_files
+from dalle_collab.ray_cluster import connect
 
-try:
-    import ray
-    import ray.data
-except ImportError as error:
-    raise UserError('--ray_address needs the ray extra: pip install ".[ray]"') from error
+import ray.data  # isort: skip
 
 # The source is sent a window at a time, so that this machine's memory stays flat.
 WINDOW_PICTURES = 2**16
@@ -28,10 +24,7 @@ _codecs: dict[str, Codec] = {}  # a worker process outlives its tasks, and build
 
 
 def encode_on_ray(contents: Iterable[bytes], codec: Codec, fit: str, address: str) -> Iterator[list[Encoded]]:
-    try:
-        ray.init(address, include_dashboard=False if address == "local" else None, logging_level=logging.WARNING)
-    except (ConnectionError, ValueError) as error:
-        raise UserError(f"cannot join the Ray cluster at {address}: {error}") from error
+    connect(address)
     try:
         logging.getLogger("ray.data").setLevel(logging.WARNING)
         ray.data.DataContext.get_current().enable_progress_bars = False

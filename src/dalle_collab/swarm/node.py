@@ -110,9 +110,10 @@ class Node:
         if self.failure.done():
             self.failure.result()
 
-    def nobody_answers(self) -> UserError:
+    def nobody_answers(self) -> Exception:
+        """For a peer that has worked before and was restarted, the address is right and worth trying again."""
         places = ", ".join(address for peer in self.initial_peers.values() for address in peer)
-        return UserError(
+        return (liveness.Setback if liveness.vitals.beats else UserError)(
             f"no peer answers at {places}; check the address, that dalle-aux is running there, "
             "and that its port is open"
         )
