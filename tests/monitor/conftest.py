@@ -24,7 +24,7 @@ def address(watcher):
         yield address
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")  # its event loop occupies the main thread
 def browser():
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium")):

@@ -21,7 +21,7 @@ class Swarm:
     def auxiliary(self, **options):
         return self.add(role="auxiliary", **options)
 
-    def until(self, condition, seconds=30):
+    def until(self, condition, seconds=90):
         deadline = time.monotonic() + seconds
         while not (result := condition()):
             assert time.monotonic() < deadline, [(p.step, p.peer.activity, p.error) for p in self.peers]

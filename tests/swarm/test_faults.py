@@ -17,7 +17,7 @@ from tests.swarm.test_rounds import LARGE, assert_true_means, record_steps
 
 @pytest.mark.parametrize("kind", faults.KINDS)
 def test_a_faulty_trainer_is_left_out_and_shown_with_the_evidence(swarm, kind):
-    swarm.common = {"run": {"wire_bits": 32, "target_batch_size": 24}, "batch": 1, "seconds": 0.04}
+    swarm.common = {"run": {"wire_bits": 32, "target_batch_size": 24}, "batch": 1, "seconds": 0.08}
     auxiliary = swarm.auxiliary(prepare=record_steps)
     healthy, faulty = [swarm.add() for _ in range(3)], swarm.add("culprit")
     swarm.together(auxiliary, *healthy, faulty)
@@ -26,12 +26,15 @@ def test_a_faulty_trainer_is_left_out_and_shown_with_the_evidence(swarm, kind):
             peer.worker.signal = 0.02
     faults.spoil(faulty.peer.handover, kind)
     swarm.until(lambda: any(offence.excluded for offence in auxiliary.peer.conduct.offences()))
+    if kind != "nan":  # before, a round that only two trainers were in time for could not judge it
+        swarm.together(auxiliary, *healthy, steps=2)
+        auxiliary.applied.clear()
     swarm.together(auxiliary, *healthy, steps=2)
     (offence,) = auxiliary.peer.conduct.offences()
     assert (offence.name, offence.peer) == ("culprit", faulty.name)
     assert offence.evidence.startswith("it")
     assert faulty.outcomes[-1].own_samples == 0
-    if kind != "inflated":
+    if kind != "inflated":  # where the signal was turned down
         assert_true_means(auxiliary, 1e-5)
 
 

@@ -28,7 +28,7 @@ def record_steps(peer):
 
 def assert_true_means(peer, tolerance):
     assert peer.applied
-    for samples, positions, gradient in peer.applied:
+    for samples, positions, gradient in peer.applied[:]:
         if samples == spans.count(positions):  # else two newcomers read the same rows
             expected = gradient_of(positions, torch.empty_like(gradient))
             assert (gradient - expected).norm() <= tolerance * expected.norm()

@@ -37,7 +37,7 @@ QUICK = {
     "total_steps": 10**6,
     "learning_rate": 0.001,
     "overlap": False,
-    "heartbeat_period": 0.2,
+    "heartbeat_period": 0.4,
     "matchmaking_time": 2.0,
     "allreduce_timeout": 4.0,
 }

@@ -1,5 +1,6 @@
 """What this peer remembers of how the others have behaved."""
 
+import statistics
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping
@@ -8,11 +9,13 @@ from dataclasses import dataclass, field
 from dalle_collab.config.run import AveragingSettings
 from dalle_collab.records import Author, Offence
 from dalle_collab.swarm.messages import Tally
+from dalle_collab.swarm.screening import LARGE_CLAIM, MIN_VOTERS
 from dalle_collab.trust.passes import Gate
 
 STRIKES = 4
 ROUNDS_JUDGED = 8
 EXCLUDED_STEPS = 200
+_ANY_HONEST_CLAIM = 2**24
 
 
 class Grudges:
@@ -84,12 +87,13 @@ class Conduct:
         ]
 
     def allow(self, claimed: Mapping[Author, float]) -> dict[str, int]:
-        """Cap each invite's claimed samples at its allowance: one whole batch, unless the organiser says otherwise."""
+        """Cap each invite's claimed samples at its allowance, which the organiser may have set."""
         by_invite: dict[str, float] = defaultdict(float)
         for author, samples in claimed.items():
             by_invite[author.invite] += samples
-        # Trainers overshoot the batch a little, and until there are three there is nobody to protect by trimming that.
-        default = self._settings.target_batch_size if len(by_invite) >= 3 else 2**26
+        # When rounds are slow, everyone's share outgrows the batch. With too few voters, no claim is the usual one.
+        usual = statistics.median_low(by_invite.values()) if len(by_invite) >= MIN_VOTERS else _ANY_HONEST_CLAIM
+        default = max(self._settings.target_batch_size, LARGE_CLAIM * usual)
         allowed = {}
         for author, samples in claimed.items():
             allowance = self._gate.allowance_of(author) or default
