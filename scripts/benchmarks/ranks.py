@@ -117,7 +117,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to the timed dalle-train.")
     parser.add_argument("--only", choices=["speed", "traffic"])
     parser.add_argument("--steps", type=int, default=6, help="timed steps in each turn")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     options, flags = parser.parse_known_args()
     rows, figures = [], {}
     if options.only != "traffic":
