@@ -22,12 +22,13 @@ STEPS_BETWEEN_DEPARTURES = 8
 
 def main():
     size = Dataset.open(demo_dataset(default_cache_dir()), default_cache_dir()).size
-    shared = [*TINY, "--target_batch_size", 96, "--overlap", True, "--total_steps", 10**5, "--heartbeat_period", 0.5]
+    shared = [*TINY, "--target_batch_size", 72, "--overlap", True, "--total_steps", 10**5, "--heartbeat_period", 1]
+    shared += ["--matchmaking_time", 5, "--allreduce_timeout", 10]
     chance, names = random.Random(0), (f"trainer-{number}" for number in itertools.count())
-    with tempfile.TemporaryDirectory() as folder, InstrumentedSwarm(Path(folder), shared, pace=0.25) as swarm:
+    with tempfile.TemporaryDirectory() as folder, InstrumentedSwarm(Path(folder), shared, pace=0.5) as swarm:
 
         def newcomer():
-            return swarm.start_trainer(next(names), "--per_device_train_batch_size", 2)
+            return swarm.start_trainer(next(names), "--per_device_train_batch_size", 4)
 
         def steps_together():
             return sum(step["trainers"] == TRAINERS for step in steps_of(auxiliary))

@@ -26,11 +26,13 @@ def measure(module, steps):
             peer.wait_for("address", 900)
         for host in fleet.hosts.values():
             host.limit_uplink(UPLINK_MEGABITS)
-        # The first two rounds find the links' speed and fill the pipeline.
-        fleet.until(lambda: all(len(steps_of(peer)) >= 2 + steps for peer in fleet.peers), period=1)
-        logs = [steps_of(peer)[1 : 2 + steps] for peer in fleet.peers]
+        # The first step includes starting up.
+        fleet.until(lambda: all(len(steps_of(peer)) >= 1 + steps for peer in fleet.peers), period=1)
+        logs = [steps_of(peer)[: 1 + steps] for peer in fleet.peers]
         failed = sum(peer.output().count(" failed") + peer.output().count("Error") for peer in fleet.peers)
-    seconds = [log[-1]["time"] - log[0]["time"] for log in logs]
+    # A step's samples are those computed between the starts of two rounds. Without overlap, their ends do as well.
+    starts = [[step["time"] - step.get("round_seconds", 0) for step in log] for log in logs]
+    seconds = [times[-1] - times[0] for times in starts]
     useful = [
         sum(step["own_samples"] for step in log[1:] if step.get("age", 0) <= 1) * seconds_a_sample for log in logs
     ]
@@ -58,7 +60,7 @@ def report_staleness():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--only", choices=["ours", "baseline", "staleness"])
     options = parser.parse_args()
     if options.only == "staleness":

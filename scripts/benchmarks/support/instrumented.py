@@ -5,10 +5,10 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
-from dalle_collab.launch.children import die_with
 from dalle_collab.launch.local import LocalPeer, LocalSwarm
 
 TINY = ["--config", "demo", "--depth", 1, "--dim", 32, "--heads", 2, "--dim_head", 16, "--evaluation_interval", "none"]
@@ -163,7 +163,8 @@ class _Forked:
 
 def _run_forked(log, arguments):
     os.setsid()
-    die_with(os.getppid())
+    # Its real parent is the fork server, which lives for as long as any of its children does.
+    threading.Thread(target=lambda: (multiprocessing.parent_process().join(), os._exit(1)), daemon=True).start()
     with log.open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
