@@ -1,4 +1,7 @@
-"""The share of a trainer's time that goes into samples that are applied, with paper-size gradients on home uplinks."""
+"""The share of a trainer's time that goes into samples that are applied, with paper-size gradients on home uplinks.
+
+The baseline's four peers need about 20 GB of memory.
+"""
 
 import argparse
 import statistics

@@ -52,6 +52,15 @@ def main(shapes, batch, seconds, run, host_maddrs, initial_peers, **_):
     )
     print("address", dht.get_visible_maddrs()[0], flush=True)
     step = samples = 0
+    give_up = optimizer._load_local_gradients_into_optimizer
+
+    def count_nothing():
+        """After a failed round it steps with zeros, so none of the samples is applied."""
+        nonlocal samples
+        samples = 0
+        give_up()
+
+    optimizer._load_local_gradients_into_optimizer = count_nothing
     while True:
         time.sleep(seconds)
         if not optimizer.local_progress.samples_accumulated:
