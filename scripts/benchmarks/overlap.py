@@ -47,29 +47,36 @@ def measure(module, steps):
     }
 
 
-def report_staleness():
+def report_staleness(steps, learning_rate):
     """On the demo's model. A round that lasts half as long as a step's computing makes half of the samples stale with
     overlap, and without it leaves time for two thirds of the steps."""
     from benchmarks.support.simulation import train
 
+    def loss(share, stale_trainers=0):
+        schedule = "--total_steps", round(steps * share), "--learning_rate", learning_rate
+        return train(*schedule, stale_trainers=stale_trainers)
+
     runs = {
-        "fresh, 120 steps": train(),
-        "half stale, 120 steps": train(stale_trainers=2),
-        "all stale, 120 steps": train(stale_trainers=4),
-        "fresh, 80 steps": train("--total_steps", 80),
+        "fresh": loss(1),
+        "half stale": loss(1, 2),
+        "all stale": loss(1, 4),
+        "fresh, two thirds of the steps": loss(2 / 3),
     }
     report([{"samples": name, "held-out loss": loss} for name, loss in runs.items()], losses=runs)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, help="3, or for staleness 120")
+    parser.add_argument("--learning_rate", type=float, default=0.04, help="for staleness")
     parser.add_argument("--only", choices=["ours", "baseline", "staleness"])
     options = parser.parse_args()
     if options.only == "staleness":
-        return report_staleness()
+        return report_staleness(options.steps or 120, options.learning_rate)
     modules = {"ours": "synthetic", "baseline": "stock"}
-    results = {name: measure(module, options.steps) for name, module in modules.items() if options.only in (None, name)}
+    results = {
+        name: measure(module, options.steps or 3) for name, module in modules.items() if options.only in (None, name)
+    }
     keys = {"ours": "utilization", "baseline": "baseline_utilization"}
     rows = [{"system": name, **result} for name, result in results.items()]
     return report(rows, **{keys[name]: result["utilization"] for name, result in results.items()})
