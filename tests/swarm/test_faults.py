@@ -41,9 +41,10 @@ def test_a_faulty_trainer_is_left_out_and_shown_with_the_evidence(swarm, kind):
 def test_an_invites_samples_are_capped_at_its_allowance(swarm):
     swarm.common = {"run": {"aggregation": "mean"}}
     auxiliary, lab, other = swarm.auxiliary(), swarm.add(batch=16), swarm.add()
-    auxiliary.gate.orders = auxiliary.gate.orders.model_copy(update={"allowances": {lab.name: 5}})
+    for peer in swarm.peers:  # any of them may be the reducer
+        peer.gate.orders = peer.gate.orders.model_copy(update={"allowances": {lab.name: 5}})
     swarm.together(auxiliary, lab, other, steps=3)
-    assert lab.outcomes[-1].own_samples == 5
+    assert [outcome.own_samples for outcome in lab.outcomes if outcome.own_samples][-1] == 5
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,8 @@ class Node:
     def nobody_answers(self) -> Exception:
         """For a peer that has worked before and was restarted, the address is right and worth trying again."""
         places = ", ".join(address for peer in self.initial_peers.values() for address in peer)
-        return (liveness.Setback if liveness.vitals.beats else UserError)(
+        was_restarted = liveness.vitals.supervised_since and liveness.vitals.beats
+        return (liveness.Setback if was_restarted else UserError)(
             f"no peer answers at {places}; check the address, that dalle-aux is running there, "
             "and that its port is open"
         )
