@@ -72,9 +72,11 @@ class Replica:
     ) -> None:
         parameters = dict(model.named_parameters())
         self.layout = Layout({name: tensor.shape for name, tensor in parameters.items()}, bits)
-        flat = torch.zeros(self.layout.length)
+        # Copies to and from a GPU are several times faster with pinned memory.
+        is_pinned = any(parameter.is_cuda for parameter in parameters.values())
+        flat = torch.zeros(self.layout.length, pin_memory=is_pinned)
         self.weights = self.layout.views(flat)
-        self.gradient = torch.zeros_like(flat)
+        self.gradient = torch.zeros(self.layout.length, pin_memory=is_pinned)
         """What `step` applies. Between steps it is free for use as scratch space."""
         for name, gradient in self.layout.views(self.gradient).items():
             self.weights[name].copy_(parameters[name].detach())

@@ -60,12 +60,9 @@ class Crew(DeviceWorker):
         super().discard()
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        parameters = self.gradients.keys()
-        command(self._group, "take_weights", {name: weights[name] for name in weights.keys() - parameters})
-        for name, place in self.gradients.items():  # free between micro-batches, and all in one piece
-            place.copy_(weights[name])
-        self._group.broadcast(self.fresh)
-        super().load({**weights, **self.gradients})
+        command(self._group, "take_weights", {name: weights[name] for name, _ in self.model.named_buffers()})
+        super().load(weights)
+        self._group.broadcast(self.weights)
 
     def state(self) -> dict[str, Tensor]:
         theirs = {f"{rank}/{name}": t for rank, state in self._their_states.items() for name, t in state.items()}
@@ -95,8 +92,9 @@ class Follower(DeviceWorker):
         self._group.send({0: self.state()})
 
     def take_weights(self, buffers: Mapping[str, Tensor]) -> None:
-        self._group.broadcast(self.fresh)
-        self.load({**buffers, **self.gradients})
+        for name, buffer in buffers.items():
+            self.model.get_buffer(name).copy_(buffer)
+        self._group.broadcast(self.weights)
 
 
 def command(group: Group, name: str, *arguments: Any) -> None:

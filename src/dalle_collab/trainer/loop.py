@@ -51,11 +51,12 @@ class Trainer:
         self._ranks = group.size if group else 1
         self._deadline = liveness.started_at() + 60 * (settings.time_limit or math.inf)
         self._chronicle = Chronicle(task)
+        self._worker = self._make_worker()  # before the replica, which is laid out for the model's device
         # A volunteer's folder outlives a run, so each run's backups are kept apart.
         folder = "checkpoints" if task.is_alone else f"backups/{task.fingerprint}"
         self._archive = Archive(task, settings.output_dir / folder, settings.backup_every_steps, self._chronicle.hooks)
         self._reader = task.reader(settings.dataloader_num_workers)
-        self._worker = self._resumed_worker()
+        self._resume()
         self._optimizer = self._make_optimizer()
         self._is_paused = False
 
@@ -103,26 +104,28 @@ class Trainer:
         else:  # by way of the swarm's thread, so that a stall of either shows
             self._task.membership.node.soon(liveness.beat, self._settings.stall_timeout)
 
-    def _resumed_worker(self) -> DeviceWorker:
-        task, settings, group, backup = self._task, self._settings, self._group, self._archive.resume()
+    def _make_worker(self) -> DeviceWorker:
+        settings, group = self._settings, self._group
         device = group.device(settings.device) if group else settings.device
-        model = task.model.configure(device, settings.precision, settings.kept_layers)
-        worker = Crew(model, group, settings) if group else DeviceWorker(model)
+        model = self._task.model.configure(device, settings.precision, settings.kept_layers)
+        return Crew(model, group, settings) if group else DeviceWorker(model)
+
+    def _resume(self) -> None:
+        worker, model, backup = self._worker, self._worker.model, self._archive.resume()
         remembered = backup.extra if backup and backup.has("trainer") else {}
-        self._settle(worker, remembered if remembered.get("device") == self._hardware(model.device) else {})
+        self._settle(remembered if remembered.get("device") == self._hardware(model.device) else {})
         if backup and remembered:
             worker.restore(backup.tensors("trainer"))
             self._chronicle.own_total = remembered["own_total"]
         log.info(
             "Training on %s in %s, %d samples at a time, keeping the activations of %d layers of %d",
             *(self._hardware(model.device), model.precision, worker.samples_wanted),
-            *(model.kept_layers, task.run.model.depth),
+            *(model.kept_layers, model.settings.depth),
         )
-        return worker
 
-    def _settle(self, worker: DeviceWorker, remembered: Mapping[str, Any]) -> None:
+    def _settle(self, remembered: Mapping[str, Any]) -> None:
         """Choose the micro-batch and the memory dial. Both affect rounding, so a lone run keeps to what it had."""
-        run, settings = self._task.run, self._settings
+        worker, run, settings = self._worker, self._task.run, self._settings
         chosen = settings.per_device_train_batch_size or remembered.get("batch_size")
         largest = largest_batch_size(run.averaging.target_batch_size, self._ranks)
         if self._task.is_alone:

@@ -26,13 +26,14 @@ class DeviceWorker:
         if device.type == "cuda":
             torch.cuda.set_device(device)  # or pinning memory would start a context on the first GPU as well
         layout = Layout({name: parameter.shape for name, parameter in model.named_parameters()}, bits=32)
-        self.fresh = torch.zeros(layout.length, device=device)
-        """The current micro-batch's gradient, kept apart so that a bad one spoils nothing."""
+        self.weights = torch.zeros(layout.length, device=device)
+        """The model's parameters, in one piece so that they can travel as one."""
+        for name, place in layout.views(self.weights).items():
+            parameter = model.get_parameter(name)
+            parameter.data = place.copy_(parameter.detach())
         self.sums = torch.zeros(layout.length + 2, device=device)
         """Sums over the finite samples: of the gradient, then of the loss, then of ones."""
-        self.gradients = layout.views(self.fresh)
-        for name, parameter in model.named_parameters():
-            parameter.grad = self.gradients[name]
+        self._parameters, self._gradient_sums = list(model.parameters()), list(layout.views(self.sums).values())
         self._loss_scale = torch.tensor(INITIAL_LOSS_SCALE if model.precision == "fp16" else 1.0, device=device)
         self._good_batches = torch.zeros((), device=device)
         self._state = self._current_state()
@@ -62,13 +63,16 @@ class DeviceWorker:
                 text, image = text[size:], image[size:]
 
     def add(self, text: Tensor, image: Tensor) -> None:
-        self.fresh.zero_()
+        """A micro-batch's gradient joins the sums only once it is whole, so a bad one spoils nothing."""
         loss = self.model(text, image)
-        (loss * self._loss_scale).backward()
+        gradients = torch.autograd.grad(loss * self._loss_scale, self._parameters)
         loss = loss.detach()
-        is_finite = (self.fresh.sum() + loss).isfinite()
+        is_finite = torch.stack([loss, *(gradient.sum() for gradient in gradients)]).sum().isfinite()
         samples = is_finite * float(len(text))
-        self.sums[:-2].addcmul_(self.fresh.nan_to_num_(0, 0, 0), samples / self._loss_scale)
+        weight = samples / self._loss_scale
+        is_known_finite = is_finite.is_cpu and bool(is_finite)  # on a CPU, looking costs nothing and saves a pass
+        for total, gradient in zip(self._gradient_sums, gradients, strict=True):
+            total.addcmul_(gradient if is_known_finite else gradient.nan_to_num_(0, 0, 0), weight)
         self.sums[-2:] += torch.stack([loss.nan_to_num(0, 0, 0) * samples, samples])
         self.pending_samples += len(text)
         if self.model.precision == "fp16":
