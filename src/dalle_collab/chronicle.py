@@ -67,11 +67,8 @@ class Chronicle:
 
 class TerminalLog(hooks.Hook):
     def before_run(self, event: hooks.RunStarted) -> None:
-        self._is_trainer, self._total_steps, self._own_total = (
-            event.role == "trainer",
-            event.settings.optimizer.total_steps,
-            0,
-        )
+        self._is_trainer, self._total_steps = event.role == "trainer", event.settings.optimizer.total_steps
+        self._own_total = 0
 
     def after_step(self, event: hooks.StepEnded) -> None:
         line = (

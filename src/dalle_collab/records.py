@@ -161,3 +161,4 @@ class Snapshot:
     statuses: dict[Author, Status] = field(default_factory=dict)
     metrics: dict[Author, Metrics] = field(default_factory=dict)
     evaluations: dict[Author, Evaluation] = field(default_factory=dict)
+    """Those of the auxiliary peers and of the run's evaluator."""

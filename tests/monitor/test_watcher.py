@@ -7,7 +7,8 @@ import pytest
 
 from dalle_collab.errors import UserError
 from dalle_collab.hooks import Hook
-from dalle_collab.records import Offence, Snapshot
+from dalle_collab.records import Author, Offence, Snapshot
+from dalle_collab.swarm.observer import may_evaluate
 from tests.monitor.records import (
     ADA,
     AUX,
@@ -64,16 +65,18 @@ def test_another_runs_folder_or_a_foreign_file_is_left_alone(start, tmp_path):
         assert (tmp_path / "metrics.jsonl").read_text() == foreign
 
 
-def test_only_appointed_peers_evaluate_and_only_pictures_are_kept(watcher):
+def test_only_appointed_peers_evaluate():
+    assert may_evaluate(Author("peer", "organiser", "", "auxiliary"), None, is_by_invite=True)
+    invited, namesake = Author("peer", "bo", "Bo", "trainer"), Author("peer", "shared", "Bo", "trainer")
+    assert [may_evaluate(invited, name, is_by_invite=True) for name in (None, "Ada", "Bo")] == [False, False, True]
+    assert [may_evaluate(namesake, "Bo", is_by_invite) for is_by_invite in (True, False)] == [False, True]
+
+
+def test_an_evaluation_of_a_future_step_is_ignored_and_only_pictures_are_kept(watcher):
     page = evaluation(2).model_copy(update={"picture": b"<svg onload='alert(1)'/>"})
-    watcher.refresh(
-        healthy(3, evaluations={ADA: evaluation(1), AUX: page, author("other", "auxiliary"): evaluation(50)})
-    )
+    watcher.refresh(healthy(3, evaluations={AUX: page, author("other", "auxiliary"): evaluation(50)}))
     (kept,) = watcher.status()["evaluations"]
     assert (kept["step"], kept["picture"], kept["image_perplexity"]) == (2, None, pytest.approx(7.389056))
-    notice = NOTICE.model_copy(update={"settings": NOTICE.settings.model_copy(update={"evaluator": "Bo"})})
-    watcher.refresh(healthy(3, notice=notice, evaluations={ADA: evaluation(1), BO: evaluation(3)}))
-    assert [one["step"] for one in watcher.status()["evaluations"]] == [2, 3]
 
 
 def test_the_finish_is_forecast_and_a_stall_is_announced_once(watcher, caplog):

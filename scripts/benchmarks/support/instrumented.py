@@ -20,21 +20,21 @@ _PRELOADED = [
 ]
 
 
-def instrument(fault=None, pace=0.0, dump=None, failed_round_period=None, vocab_size=None, ruin_at_step=None):
+def instrument(fault=None, pace=0.0, dump=None, failed_round_period=None, ruin_at_step=None, blow_up_at_step=None):
     """`pace` is the least time that a micro-batch takes, as on a GPU of the peer's own. `dump` is a folder for the
     gradients that the peer hands over and applies."""
     import torch
 
     from benchmarks.support import faults
-    from dalle_collab.inputs import Inputs
     from dalle_collab.swarm.channel import Declined
     from dalle_collab.swarm.handover import Handover
     from dalle_collab.swarm.peer import Peer
     from dalle_collab.swarm.replica import Replica
+    from dalle_collab.swarm.reporter import Reporter
     from dalle_collab.swarm.round import Round
     from dalle_collab.trainer.worker import DeviceWorker
 
-    totals = {"computed": 0, "parts": 0}
+    totals, joined = {"computed": 0, "parts": 0}, []
 
     def around(owner, name):
         def install(wrapper):
@@ -50,21 +50,22 @@ def instrument(fault=None, pace=0.0, dump=None, failed_round_period=None, vocab_
         totals["computed"] += len(text)
         time.sleep(max(0.0, done - time.monotonic()))
 
-    @around(Peer, "_report")
-    def _(report, self, tally, work):
-        head, pending = self.replica.head, self.handover.pending_samples if self.handover else 0
+    @around(Reporter, "report")
+    def _(report, self, tally, work, speed):
+        (peer,) = joined
+        head, pending = peer.replica.head, peer.handover.pending_samples if peer.handover else 0
         facts = {"step": head.step, "digest": head.digest, "parent": tally.parent, "time": time.time()}
         facts |= {"samples": tally.samples, "trainers": len(tally.counted), "spans": tally.spans}
         facts |= {"own_samples": work.samples if work else 0, "finished_samples": totals["computed"] - pending}
         os.write(1, f"{json.dumps(facts)}\n".encode())  # one write, so that no log line lands inside it
         if dump:
-            torch.save(
-                (tally.counted, self.replica.gradient), Path(dump, f"applied-{tally.round.hex()}-{self.node.name}")
-            )
-        report(self, tally, work)
+            name = f"applied-{tally.round.hex()}-{peer.node.name}"
+            torch.save((tally.counted, peer.replica.gradient), Path(dump, name))
+        report(self, tally, work, speed)
 
     @around(Peer, "join")
     def _(join, self):
+        joined.append(self)
         if fault:
             faults.spoil(self.handover, fault)
         return join(self)
@@ -88,16 +89,9 @@ def instrument(fault=None, pace=0.0, dump=None, failed_round_period=None, vocab_
     def _(seal, self, progress):
         if progress.step == ruin_at_step:
             next(iter(self.weights.values())).fill_(torch.inf)
+        if progress.step == blow_up_at_step and not progress.generation:
+            self.weights["norm.weight"].mul_(-50)
         seal(self, progress)
-
-    @around(Inputs, "resolve")
-    def _(resolve, self, run):
-        run = resolve(self, run)
-        return (
-            run.model_copy(update={"model": run.model.model_copy(update={"vocab_size": vocab_size})})
-            if vocab_size
-            else run
-        )
 
 
 def run(options, name, *arguments):

@@ -162,7 +162,7 @@ def main(options, _, folder, *__):
 
     def tell(outcome):
         facts = {"step": outcome.head.step, "digest": outcome.head.digest, "time": time.time(), "age": outcome.own_age}
-        facts["round_seconds"] = time.monotonic() - peer.peer._round_started
+        facts["round_seconds"] = time.monotonic() - peer.peer.reporter.round_started
         print(json.dumps(facts | {"own_samples": outcome.own_samples, "trainers": outcome.trainers}), flush=True)
 
     peer.on_outcome = tell

@@ -124,10 +124,9 @@ class Watcher:
             )
 
     def _take_evaluations(self) -> bool:
-        head, run, taken = self._branch.head, self.history.state.settings, False
-        for author, one in self._snapshot.evaluations.items():
-            appointed = author.role == "auxiliary" or (run and author.name == run.evaluator)
-            if appointed and head and (one.generation, one.step) <= place_of(head) and self.history.add_evaluation(one):
+        head, taken = self._branch.head, False
+        for one in self._snapshot.evaluations.values():
+            if head and (one.generation, one.step) <= place_of(head) and self.history.add_evaluation(one):
                 self._hooks.emit(EvaluationEnded(generation=one.generation, step=one.step, evaluation=one))
                 taken = True
         return taken

@@ -7,8 +7,9 @@ position is free if it is in neither, so a peer that vanishes gives its work bac
 import bisect
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from dalle_collab import spans
 from dalle_collab.spans import Span, Spans
@@ -28,6 +29,19 @@ class Outlook:
     trainers: int = 1
     horizon: int = 0
     """Positions to reserve ahead, so that others hear of a claim before it is used."""
+
+    @classmethod
+    def of(cls, me: str, claims: Mapping[str, Spans], seen: Spans, horizon: int) -> Self:
+        """`claims` are by trainer. The lower name is the senior."""
+        trainers = sorted({me, *claims})
+        return cls(
+            seen=seen,
+            senior=spans.union(*(held for peer, held in claims.items() if peer < me)),
+            junior=spans.union(*(held for peer, held in claims.items() if peer > me)),
+            rank=trainers.index(me),
+            trainers=len(trainers),
+            horizon=horizon,
+        )
 
 
 class Claims:

@@ -56,6 +56,7 @@ class Download:
             await asyncio.to_thread(self._install, file.fileno(), manifest)
         self._pieces.unlink()
         self._label.unlink()
+        log.info("Downloaded step %d", manifest.head.step)
         return offers[manifest]
 
     async def _manifest(self, donor: str, digest: str | None) -> Manifest | None:

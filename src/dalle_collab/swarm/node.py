@@ -7,12 +7,10 @@ itself when its parent does.
 import asyncio
 import concurrent.futures
 import fcntl
-import logging
 import tempfile
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import ExitStack, suppress
-from itertools import starmap
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -26,24 +24,17 @@ from dalle_collab.config.peer import PeerSettings
 from dalle_collab.errors import UserError
 from dalle_collab.swarm import addresses, greeting
 from dalle_collab.swarm.board import REPLICAS, Board, Inbox
-from dalle_collab.swarm.channel import CallFailed, Throttle
+from dalle_collab.swarm.channel import Throttle
+from dalle_collab.swarm.neighbours import RECONNECT_PERIOD, Application, Neighbours
 from dalle_collab.swarm.overrides.transport import Transport
-from dalle_collab.swarm.tasks import Errands, first_of
+from dalle_collab.swarm.tasks import first_of
 from dalle_collab.trust.passes import Gate
-
-log = logging.getLogger(__name__)
-
-_RECONNECT_PERIOD = 2.0
 
 Result = TypeVar("Result")
 
 
 class Node:
-    """A context manager.
-
-    `apply` gets the chance to obtain a credential from a peer before the first guarded call. `services` are opened
-    before any greeting is answered, so a newcomer never finds one missing.
-    """
+    """A context manager. `services` are opened before any greeting is answered, so no newcomer finds one missing."""
 
     transport: Transport
     dht: DHTNode
@@ -58,7 +49,7 @@ class Node:
         settings: PeerSettings,
         gate: Gate,
         initial_peers: Sequence[str],
-        apply: Callable[[Transport, str], Awaitable[None]] | None = None,
+        apply: Application | None = None,
         services: Sequence[Callable[[Transport], Awaitable[None]]] = (),
     ) -> None:
         self.settings, self.gate, self.name = settings, gate, gate.identity.name
@@ -67,7 +58,7 @@ class Node:
         self.initial_peers, self._apply, self._services = addresses.by_peer(initial_peers), apply, services
         self.initial_peers.pop(self.name, None)
         self._book = addresses.AddressBook(settings.output_dir / f"{gate.role}.peers.json")
-        self._inbox, self._errands = Inbox(gate), Errands()
+        self._inbox = Inbox(gate)
         self._loop = uvloop.new_event_loop()
         self._cleanup, self._has_stopped = ExitStack(), False
 
@@ -101,8 +92,8 @@ class Node:
         """Start a job that this peer cannot do without. Its error surfaces through `failure`."""
 
         def report(job: concurrent.futures.Future[None]) -> None:
-            if not job.cancelled() and (error := job.exception()):
-                self._fail(error)
+            if not job.cancelled() and (error := job.exception()) and not self.failure.done():
+                self.failure.set_exception(error)
 
         asyncio.run_coroutine_threadsafe(coroutine, self._loop).add_done_callback(report)
 
@@ -118,10 +109,6 @@ class Node:
             f"no peer answers at {places}; check the address, that dalle-aux is running there, "
             "and that its port is open"
         )
-
-    def _fail(self, error: BaseException) -> None:
-        if not self.failure.done():
-            self.failure.set_exception(error)
 
     def _take_folder(self, cleanup: ExitStack) -> None:
         self.settings.output_dir.mkdir(parents=True, exist_ok=True)
@@ -158,7 +145,10 @@ class Node:
         except (P2PDaemonError, ValueError) as error:
             raise UserError(f"could not start networking: {error}") from error
         self.addresses = [] if client_mode else [str(address) for address in await self.transport.get_visible_maddrs()]
-        answers = await self._meet_the_run(self.addresses)
+        neighbours = Neighbours(self.transport, self.initial_peers, self._book, self._apply)
+        answers = await neighbours.meet(self.addresses)
+        if not answers and self.gate.role != "auxiliary" and self.initial_peers:
+            raise self.nobody_answers()
         self.contacts = list(answers)
         is_told_so = settings.client_mode is False or self.gate.role == "auxiliary"
         self.reachable = not client_mode and (is_told_so or next(iter(answers.values()), True))
@@ -168,14 +158,14 @@ class Node:
             num_replicas=REPLICAS,
             client_mode=not self.reachable,
             record_validator=self._inbox,
-            blacklist_time=_RECONNECT_PERIOD,
+            blacklist_time=RECONNECT_PERIOD,
             backoff_rate=1.0,
         )
         for service in (*self._services, greeting.serve_greetings):
             await service(self.transport)
         await asyncio.gather(*(self.dht.protocol.call_ping(PeerID.from_base58(peer)) for peer in self.contacts))
         await self.dht.find_nearest_nodes([self.dht.node_id])
-        self.keep_running(first_of(self._stay_connected(), self._watch_daemon()))
+        self.keep_running(first_of(neighbours.stay_connected(self.dht, self.addresses), self._watch_daemon()))
 
     def _listen_on(self) -> list[str]:
         settings = self.settings
@@ -190,67 +180,6 @@ class Node:
         run_is_at = [*settings.announce_maddrs, *(place for peer in self.initial_peers.values() for place in peer)]
         is_rehearsal = self.gate.organiser and run_is_at and all(map(addresses.is_loopback, run_is_at))
         return addresses.listening(settings.announce_maddrs, self._book.port, bool(unguarded or is_rehearsal))
-
-    async def _meet_the_run(self, own_addresses: list[str]) -> dict[str, bool]:
-        """The peers that answer a greeting, initial peers first, and whether each can reach this one."""
-        answers: dict[str, bool] = {}
-        refusals: list[UserError] = []
-        answered = asyncio.Event()
-
-        async def meet(peer: str, places: list[str]) -> None:
-            try:
-                answers[peer] = await self._greet(peer, places, own_addresses)
-                answered.set()
-            except CallFailed as error:
-                log.debug("%s did not answer the greeting: %s", peer, error)
-            except UserError as refusal:
-                if peer in self.initial_peers:  # the others may belong to an earlier run
-                    refusals.append(refusal)
-
-        async def meet_all() -> None:
-            await asyncio.gather(*starmap(meet, (self._book.peers | self.initial_peers).items()))
-
-        async def a_moment_after_the_first_answer() -> None:
-            await answered.wait()
-            await asyncio.sleep(1.0)
-
-        await first_of(meet_all(), a_moment_after_the_first_answer())
-        if not answers and refusals:
-            raise refusals[0]
-        if not answers and self.gate.role != "auxiliary" and self.initial_peers:
-            raise self.nobody_answers()
-        return dict(sorted(answers.items(), key=lambda answer: answer[0] not in self.initial_peers))
-
-    async def _greet(self, peer: str, places: list[str], own_addresses: list[str]) -> bool:
-        """Whether `peer` can reach this one."""
-        if not await self.transport.dial(peer, places):
-            raise CallFailed("cannot be dialled")
-        await greeting.check_version_and_clock(self.transport, peer)
-        if self._apply and peer in self.initial_peers:
-            await self._apply(self.transport, peer)
-        return await greeting.ask_if_reachable(self.transport, peer, own_addresses)
-
-    async def _stay_connected(self) -> None:
-        """Keep trying the peers that have gone, so that a restarted peer or a healed partition is found again."""
-        table = self.dht.protocol.routing_table
-        port = next(filter(None, map(addresses.tcp_port, self.addresses)), 0)
-        while True:
-            connected = [info for info in await self.transport.list_peers() if info.peer_id in table]
-            self._book.remember(port, {info.peer_id.to_base58(): list(map(str, info.addrs)) for info in connected})
-            for peer, places in (self._book.peers | self.initial_peers).items():
-                if PeerID.from_base58(peer) not in table:
-                    self._errands.start(("reconnect", peer), self._reconnect(peer, places))
-            await asyncio.sleep(_RECONNECT_PERIOD)
-
-    async def _reconnect(self, peer: str, places: list[str]) -> None:
-        try:
-            await self._greet(peer, places, [])
-            await self.dht.protocol.call_ping(PeerID.from_base58(peer))
-        except (CallFailed, UserError) as error:
-            # To a banned peer everyone seems to have left, and it would train on alone. Only the word of a peer that
-            # it joined through counts, or any member could send the others home.
-            if isinstance(error, greeting.Dismissed) and peer in self.initial_peers:
-                self._fail(error)
 
     async def _watch_daemon(self) -> None:
         await self.transport.daemon_exited()

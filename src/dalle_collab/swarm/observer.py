@@ -83,10 +83,11 @@ async def _search(board: Board, *kinds: type[Record]) -> None:
 
 
 def _evaluations(board: Board, gate: Gate, evaluator: str | None) -> dict[Author, Evaluation]:
-    def is_evaluator(author: Author) -> bool:
-        # On a shared invite anyone can take any name, so the invite must be in that name too.
-        is_invited_so = author.invite.removeprefix(HUB_INVITE_PREFIX) == author.name.lower()
-        return author.name == evaluator and (is_invited_so or gate.organiser is None)
+    entries, is_by_invite = board.read(Evaluation).items(), gate.organiser is not None
+    return {author: entry.record for author, entry in entries if may_evaluate(author, evaluator, is_by_invite)}
 
-    entries = board.read(Evaluation).items()
-    return {author: entry.record for author, entry in entries if author.role == "auxiliary" or is_evaluator(author)}
+
+def may_evaluate(author: Author, evaluator: str | None, is_by_invite: bool) -> bool:
+    # On a shared invite anyone can take any name, so the invite must be in that name too.
+    is_invited_so = author.invite.removeprefix(HUB_INVITE_PREFIX) == author.name.lower()
+    return author.role == "auxiliary" or (author.name == evaluator and (is_invited_so or not is_by_invite))

@@ -2,17 +2,13 @@
 
 import asyncio
 import logging
-import queue
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
-
-import numpy as np
 
 from dalle_collab import spans
 from dalle_collab.config.run import RunSettings
-from dalle_collab.records import LINEAGE_LENGTH, MAX_CLAIMS, REPORTS_KEPT, Activity, Head, Metrics, Status, StepReport
+from dalle_collab.records import LINEAGE_LENGTH, MAX_CLAIMS, Activity, Head, Status
 from dalle_collab.swarm.arrival import check_arrival
 from dalle_collab.swarm.averager import Averager
 from dalle_collab.swarm.catch_up import CatchUp
@@ -21,17 +17,15 @@ from dalle_collab.swarm.conduct import Conduct
 from dalle_collab.swarm.donor import Donor
 from dalle_collab.swarm.handover import Handover, Training
 from dalle_collab.swarm.matchmaker import Matchmaker
-from dalle_collab.swarm.messages import Tally, Work
 from dalle_collab.swarm.node import Node
-from dalle_collab.swarm.outcome import Outcome
 from dalle_collab.swarm.replica import Replica
+from dalle_collab.swarm.reporter import Reporter
 from dalle_collab.swarm.roster import Roster
-from dalle_collab.swarm.round import RoundFailed, Update
+from dalle_collab.swarm.round import ImplausibleMean, RoundFailed, Update
 from dalle_collab.swarm.tasks import first_of
 
 log = logging.getLogger(__name__)
 
-_NORM_TOLERANCE = 1.5
 _HEARTBEATS_RESERVED = 4
 
 
@@ -47,7 +41,7 @@ class Peer:
         statistics_expiration: float = 600.0,
     ) -> None:
         self.node, self.run, self.replica = node, run, replica
-        self._fingerprint, self._training, self._statistics_expiration = fingerprint, training, statistics_expiration
+        self._fingerprint, self._training = fingerprint, training
         transport, averaging, folder = node.transport, run.averaging, node.settings.output_dir
         transport.silence = averaging.allreduce_timeout
         self.handover = Handover(replica, training.worker, training.claims) if training else None
@@ -59,13 +53,11 @@ class Peer:
         self._matchmaker = Matchmaker(transport, self.roster, replica, self.conduct, averaging, reduces)
         self._donor = Donor(replica, folder)
         self._catch_up = CatchUp(transport, self.roster, replica, folder, self._apply)
-        self._reports: deque[StepReport] = deque(maxlen=REPORTS_KEPT)
-        self._round_started, self._attempts = time.monotonic(), 0
+        self.reporter = Reporter(node.name, replica, self.roster.board, statistics_expiration)
         self._changing_state = asyncio.Lock()
         self._started = time.monotonic()
 
         # Shared with the thread that trains.
-        self.outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
         self.stirred = threading.Event()
         """Set whenever there is something for that thread to look at."""
         self.is_synced = self.is_averaging = self.is_paused = self.is_leaving = False
@@ -180,9 +172,7 @@ class Peer:
 
         if (group := await first_of(self._matchmaker.find_group(), overtaken())) is None:
             return
-        if not self._attempts:
-            self._round_started = time.monotonic()
-        self._attempts += 1
+        self.reporter.note_attempt()
         self.is_averaging = True
         try:
             await self._apply(await self.averager.average(group, self.stirred.set))
@@ -201,7 +191,7 @@ class Peer:
             if tally.parent != self.replica.head.digest:
                 raise RoundFailed("the run was rolled back")
             if tally.counted:
-                await asyncio.to_thread(self._decode, update)
+                await asyncio.to_thread(update.decode, self.replica.layout, self.replica.gradient.numpy())
             self._matchmaker.check_promises(tally)
             self.conduct.note(tally, self.roster.authors, self.replica.head.step + 1)
             work = self.handover.settle(tally, self.node.name) if self.handover else None
@@ -210,51 +200,12 @@ class Peer:
             if not tally.counted:
                 raise RoundFailed("too few samples arrived")
             await asyncio.to_thread(self._step, update)
-        self._report(tally, work)
+        self.reporter.report(tally, work, self.samples_per_second)
         self._announce()
-
-    def _decode(self, update: Update) -> None:
-        gradient = self.replica.gradient.numpy()
-        self.replica.layout.decode(update.data, update.tally.round, gradient)
-        with np.errstate(all="ignore"):
-            norm = sum(float(gradient[c.values] @ gradient[c.values]) for c in self.replica.layout.chunks) ** 0.5
-        if not (0 < norm < float("inf") and 1 / _NORM_TOLERANCE <= update.tally.norm / norm <= _NORM_TOLERANCE):
-            raise ImplausibleMean(f"the mean's norm is {norm:.3g}, where the reducers said {update.tally.norm:.3g}")
 
     def _step(self, update: Update) -> None:
         self._donor.keep(update)
         self.replica.step(update.tally.samples, update.tally.spans)
-
-    def _report(self, tally: Tally, work: Work | None) -> None:
-        head, counted = self.replica.head, tally.counted[self.node.name] if work else 0
-        self.outcomes.put(
-            Outcome(
-                head,
-                tally.loss,
-                tally.samples,
-                len(tally.counted),
-                counted,
-                self.replica.is_finite,
-                work.age if work else 0,
-            )
-        )
-        if work:
-            self._reports.append(
-                StepReport(
-                    generation=head.generation,
-                    step=head.step,
-                    digest=head.digest,
-                    samples=counted,
-                    loss=work.loss,
-                    samples_per_second=self.samples_per_second,
-                    round_samples=tally.samples,
-                    round_peers=len(tally.counted),
-                    round_seconds=time.monotonic() - self._round_started,
-                    round_attempts=self._attempts,
-                )
-            )
-            self.roster.board.post(Metrics(reports=tuple(self._reports)), self._statistics_expiration)
-        self._attempts = 0
 
     def _set_synced(self, is_synced: bool) -> None:
         if is_synced != self.is_synced:
@@ -274,18 +225,6 @@ class Peer:
 
     def _update_outlook(self) -> None:
         if self._training:
-            me, statuses = self.node.name, self.roster.statuses
-            trainers = sorted({me} | {peer for peer, status in statuses.items() if status.role == "trainer"})
-            claims = {peer: statuses[peer].claims for peer in trainers if peer != me}
-            self._training.claims.outlook = Outlook(
-                seen=self.replica.progress.seen,
-                senior=spans.union(*(held for peer, held in claims.items() if peer < me)),
-                junior=spans.union(*(held for peer, held in claims.items() if peer > me)),
-                rank=trainers.index(me),
-                trainers=len(trainers),
-                horizon=round(self.samples_per_second * self.roster.period * _HEARTBEATS_RESERVED),
-            )
-
-
-class ImplausibleMean(RoundFailed):
-    pass
+            horizon = round(self.samples_per_second * self.roster.period * _HEARTBEATS_RESERVED)
+            claims = {peer: status.claims for peer, status in self.roster.statuses.items() if status.role == "trainer"}
+            self._training.claims.outlook = Outlook.of(self.node.name, claims, self.replica.progress.seen, horizon)

@@ -40,13 +40,8 @@ class Reducer:
     def __init__(
         self, round_id: bytes, plan: Plan, share: Share, settings: AveragingSettings, conduct: Conduct
     ) -> None:
-        self._round_id, self._plan, self._share, self._settings, self._conduct = (
-            round_id,
-            plan,
-            share,
-            settings,
-            conduct,
-        )
+        self._round_id, self._plan, self._share = round_id, plan, share
+        self._settings, self._conduct = settings, conduct
         self._received: dict[str, Contribution] = {}
         self._awaited = set(plan.trainers)
         self._changed = Signal()

@@ -10,6 +10,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+import numpy as np
+
 from dalle_collab.config.run import AveragingSettings
 from dalle_collab.swarm.channel import Bytes, CallFailed, Channel, Declined
 from dalle_collab.swarm.conduct import Conduct
@@ -17,16 +19,22 @@ from dalle_collab.swarm.layout import Layout, Share
 from dalle_collab.swarm.messages import Ack, Address, Plan, Receipt, Tally, Work
 from dalle_collab.swarm.overrides.lobby import Group
 from dalle_collab.swarm.overrides.transport import Transport
+from dalle_collab.swarm.quantizer import Floats
 from dalle_collab.swarm.reducer import Contribution, Reducer
 from dalle_collab.swarm.tasks import first_of
 
 log = logging.getLogger(__name__)
 
 _WITNESSES = 3
+_NORM_TOLERANCE = 1.5
 
 
 class RoundFailed(Exception):
     """The round gave this peer no mean. Its work is kept for the next."""
+
+
+class ImplausibleMean(RoundFailed):
+    """A reducer's answer is not what the tally describes."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,13 @@ class Update:
 
     tally: Tally
     data: Bytes
+
+    def decode(self, layout: Layout, gradient: Floats) -> None:
+        layout.decode(self.data, self.tally.round, gradient)
+        with np.errstate(all="ignore"):
+            norm = sum(float(gradient[chunk.values] @ gradient[chunk.values]) for chunk in layout.chunks) ** 0.5
+        if not (0 < norm < float("inf") and 1 / _NORM_TOLERANCE <= self.tally.norm / norm <= _NORM_TOLERANCE):
+            raise ImplausibleMean(f"the mean's norm is {norm:.3g}, where the reducers said {self.tally.norm:.3g}")
 
 
 class Meter:

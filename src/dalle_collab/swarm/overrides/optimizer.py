@@ -5,8 +5,6 @@ ones trust every record, average weights as well as gradients, and count half-fi
 returns its counterpart from `Peer`, and `step` does no more than exchange work with it.
 """
 
-import queue
-from collections.abc import Iterator
 from typing import Any
 
 import hivemind
@@ -93,7 +91,7 @@ class SwarmOptimizer(hivemind.Optimizer):
         if not self.wants_samples:
             self.peer.stirred.wait(_IDLE_SECONDS)
             self._exchange()
-        return list(self._outcomes())
+        return self.peer.reporter.take_outcomes()
 
     def pause(self, is_paused: bool) -> None:
         self.peer.is_paused = is_paused
@@ -127,10 +125,3 @@ class SwarmOptimizer(hivemind.Optimizer):
         self.peer.node.check()
         if self.peer.handover:
             self.peer.handover.serve()
-
-    def _outcomes(self) -> Iterator[Outcome]:
-        try:
-            while True:
-                yield self.peer.outcomes.get_nowait()
-        except queue.Empty:
-            return
