@@ -1,5 +1,5 @@
 from benchmarks.support.instrumented import TINY, InstrumentedSwarm
-from benchmarks.support.processes import steps_of, until
+from benchmarks.support.processes import state_of, steps_of, until
 from dalle_collab.auxiliary.guard import BLOW_UP_STEPS, Guard
 from dalle_collab.checkpoint import CheckpointStore
 
@@ -27,3 +27,17 @@ def test_weights_that_keep_going_bad_are_rolled_back_three_times_and_then_the_ru
     assert CheckpointStore(tmp_path / "checkpoints").at(good[1], good[0])
     restarts = [step for step in steps_of(trainer) if step["step"] == good[1] + 1]
     assert len({step["parent"] for step in restarts}) == 4
+
+
+def test_a_sustained_blow_up_restores_weights_and_optimizer_and_the_run_goes_on(tmp_path, cache_dir):
+    shared = [*TINY, "--cache_dir", cache_dir, "--target_batch_size", 8, "--total_steps", 24, "--learning_rate", 0.005]
+    with InstrumentedSwarm(tmp_path, shared, pace=0.05, blow_up_at_step=13) as swarm:
+        auxiliary = swarm.start_auxiliary("--save_checkpoint_step_interval", 3, "--keep_checkpoints", 99)
+        trainer = swarm.start_trainer("trainer", "--per_device_train_batch_size", 4)
+        until(lambda: trainer.process.poll() is not None, [auxiliary], 200)
+    step = int(auxiliary.wait_for(r"Rolling back to step (\d+) as generation 1: the loss rose")[1])
+    store = CheckpointStore(tmp_path / "checkpoints")
+    assert step < 13
+    assert store.at(step, 1).files == store.at(step, 0).files
+    assert (trainer.process.returncode, store.latest().generation) == (0, 1)
+    assert state_of(trainer) == state_of(auxiliary, store.root)

@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.support.synthetic import PASS_SIZE, gradient_of
 from dalle_collab import spans
+from dalle_collab.swarm.donor import Donor, Spool
 from dalle_collab.swarm.download import Download
 from dalle_collab.swarm.round import Round
 
@@ -127,8 +128,6 @@ def test_a_joiner_whose_download_takes_five_steps_replays_them(swarm, monkeypatc
 
 
 def test_a_download_is_spread_verified_and_resumed(swarm, monkeypatch):
-    from dalle_collab.swarm.donor import Spool
-
     swarm.common = {"shapes": LARGE}
     donors = swarm.auxiliary(), swarm.add(), swarm.add()
     swarm.together(*donors)
@@ -158,6 +157,27 @@ def test_a_download_is_spread_verified_and_resumed(swarm, monkeypatch):
     swarm.settle(*donors, joiner)
     assert len(served) < len(joiner.replica.pieces) + 4
     assert len({thread for _, thread in served}) == 2
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_donor_lost_in_a_transfer_leaves_the_rest_to_the_other(swarm, monkeypatch, fate):
+    serve, struck = Donor._serve_piece, threading.Event()
+
+    async def fail_when_asked(self, channel):
+        if self is victim.peer._donor:
+            victim.signal(fate)
+            struck.set()
+        await serve(self, channel)
+
+    monkeypatch.setattr(Donor, "_serve_piece", fail_when_asked)
+    swarm.common = {"shapes": LARGE}
+    auxiliary, victim = swarm.auxiliary(), swarm.add()
+    swarm.together(auxiliary, victim)
+    swarm.settle(auxiliary, victim)
+    joiner = swarm.add(seed=1)
+    swarm.together(auxiliary, joiner)
+    swarm.settle(auxiliary, joiner)
+    assert struck.is_set()
 
 
 def test_a_peer_whose_state_differs_repairs_itself(swarm):
