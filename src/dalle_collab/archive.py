@@ -67,7 +67,6 @@ class Archive:
             head, before = replica.head, self._saved
             if head == before or not replica.is_finite:
                 return None
-            self._saved = head
             try:
                 checkpoint = self.store.save(
                     settings=task.run,
@@ -85,7 +84,10 @@ class Archive:
                 )
             except OSError as error:
                 log.error("Could not save step %d: %s", head.step, error)
-                return None
+                checkpoint = None
+            self._saved = head  # only now, so that a save which Ctrl-C cuts short is made again on the way out
+        if checkpoint is None:
+            return None
         self._hooks.emit(CheckpointSaved(generation=head.generation, step=head.step, folder=checkpoint.folder))
         if self.evaluator and any(
             _crossed(before, head, n) for n in (self.evaluator.interval, task.run.optimizer.total_steps)

@@ -1,8 +1,10 @@
 """Lone runs, through the command, in this process."""
 
+import errno
 import itertools
 import logging
 from collections import Counter
+from contextlib import suppress
 from typing import ClassVar
 
 import pytest
@@ -80,6 +82,22 @@ def test_a_run_that_is_stopped_and_resumed_ends_as_one_that_was_not(train, monke
     assert resumed.extra == straight.extra
     for name in ("model", "optimizer", "trainer"):
         torch.testing.assert_close(resumed.tensors(name), straight.tensors(name), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("mishap", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
+def test_a_save_that_is_cut_short_costs_no_progress(train, monkeypatch, mishap):
+    save, calls = CheckpointStore.save, itertools.count(1)
+
+    def fail_once(*arguments, **content):
+        if next(calls) == 2:
+            raise mishap
+        return save(*arguments, **content)
+
+    monkeypatch.setattr(CheckpointStore, "save", fail_once)
+    with suppress(KeyboardInterrupt):
+        train("--total_steps", 3, "--backup_every_steps", 1)
+    expected = [1, 2] if isinstance(mishap, KeyboardInterrupt) else [1, 3]
+    assert [event.step for event in seen(hooks.CheckpointSaved)] == expected
 
 
 def test_a_time_limit_finishes_the_step_and_saves_it(train):
