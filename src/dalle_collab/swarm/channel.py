@@ -1,6 +1,7 @@
 """One call between two peers: a stream of bounded frames that gives up on silence."""
 
 import asyncio
+import mmap
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -23,6 +24,11 @@ class CallFailed(Exception):
 
 class Declined(CallFailed):
     """The other peer answered, and the answer is no."""
+
+
+def bulk_buffer(size: int) -> memoryview:
+    """Zeroed memory that goes back to the system when it is let go. From malloc, each thread would keep its own."""
+    return memoryview(mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE))[:size]
 
 
 class Throttle:
@@ -68,9 +74,9 @@ class Channel:
             await self._throttle.spend(len(piece))
             await self.send_frame(piece)
 
-    async def receive_bulk(self, size: int) -> bytearray:
+    async def receive_bulk(self, size: int) -> memoryview:
         """Exactly `size` bytes, which the receiver works out for itself and never takes on trust."""
-        data = bytearray(size)
+        data = bulk_buffer(size)
         filled = 0
         while filled < size:
             frame = await self.receive_frame(min(_SLICE_BYTES, size - filled))

@@ -9,7 +9,7 @@ import torch
 
 from dalle_collab.files import derive_seed
 from dalle_collab.swarm import quantizer
-from dalle_collab.swarm.channel import Bytes
+from dalle_collab.swarm.channel import Bytes, bulk_buffer
 from dalle_collab.swarm.quantizer import BLOCK, Floats
 
 _MAX_CHUNK = 2**17
@@ -44,10 +44,10 @@ class Layout:
     def views(self, flat: torch.Tensor) -> dict[str, torch.Tensor]:
         return {name: flat[self.offsets[name] :][: math.prod(shape)].view(shape) for name, shape in self.shapes.items()}
 
-    def encode(self, flat: Floats, seed: bytes) -> bytearray:
-        data = bytearray(self.wire_size)
+    def encode(self, flat: Floats, seed: bytes) -> memoryview:
+        data = bulk_buffer(self.wire_size)
         for chunk in self.chunks:
-            encode_chunk(chunk, flat[chunk.values], seed, memoryview(data)[chunk.wire])
+            encode_chunk(chunk, flat[chunk.values], seed, data[chunk.wire])
         return data
 
     def decode(self, data: Bytes, seed: bytes, flat: Floats) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from dalle_collab import spans
 from dalle_collab.config.run import AveragingSettings
 from dalle_collab.records import MAX_LOSS, Author
-from dalle_collab.swarm.channel import Bytes
+from dalle_collab.swarm.channel import Bytes, bulk_buffer
 from dalle_collab.swarm.conduct import Conduct
 from dalle_collab.swarm.layout import Chunk, Share, decode_chunk, encode_chunk
 from dalle_collab.swarm.messages import MAX_SPANS, Plan, Receipt, Tally, Work
@@ -110,11 +110,11 @@ class Reducer:
             spans=spans.cover(spans.union(*(works[peer].spans for peer in counted)), MAX_SPANS),
         )
 
-    def average(self, tally: Tally) -> bytearray:
+    def average(self, tally: Tally) -> memoryview:
         """The encoded, sample-weighted mean of this share."""
         senders = {peer: self._received[peer] for peer in tally.counted}
         weights = np.array([samples / tally.samples for samples in tally.counted.values()], np.float32)
-        result = bytearray(self._share.size if senders else 0)
+        result = bulk_buffer(self._share.size if senders else 0)
         for chunk in self._share.chunks if senders else ():
             encode_chunk(chunk, weights @ self._decoded(chunk, senders), self._round_id, self._share.cut(result, chunk))
         self._received = {}

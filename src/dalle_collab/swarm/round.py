@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dalle_collab.config.run import AveragingSettings
-from dalle_collab.swarm.channel import Bytes, CallFailed, Channel, Declined
+from dalle_collab.swarm.channel import Bytes, CallFailed, Channel, Declined, bulk_buffer
 from dalle_collab.swarm.conduct import Conduct
 from dalle_collab.swarm.layout import Layout, Share
 from dalle_collab.swarm.messages import Ack, Address, Plan, Receipt, Tally, Work
@@ -93,7 +93,7 @@ class Round:
         self._receipt: asyncio.Future[Receipt | None] = loop.create_future()
         self._parts: list[asyncio.Future[Update | None]] = [loop.create_future() for _ in self.shares]
         """What this peer got at first hand. None is final, so that whoever asks can rely on it."""
-        self._mean = memoryview(bytearray(layout.wire_size))
+        self._mean = bulk_buffer(layout.wire_size)
         self.uploads, self.answers = Meter(), Meter()
 
     async def run(self, contribution: Callable[[], Awaitable[tuple[Work, Bytes]]]) -> Update:
