@@ -12,4 +12,4 @@ def load_model(dir: str | Path, device: str = "cpu", precision: "Precision" = "a
     """Load a checkpoint's model, on the same tuned path that the trainer uses."""
     from dalle_collab.pretrained import Pretrained  # importing the package must not import torch
 
-    return Pretrained(dir, device, precision).model
+    return Pretrained(dir, device, precision).trainable_model()

@@ -14,6 +14,8 @@ from dalle_collab.task import TrainingTask
 
 log = logging.getLogger(__name__)
 
+_POSITIONS_DRAWN_AT_ONCE = 3000  # two pictures at `paper` size, whose caches take 0.14 GB each
+
 
 class Evaluator:
     """If checkpoints come faster than they can be evaluated, only the latest waits its turn."""
@@ -66,7 +68,10 @@ class Evaluator:
         assert task.inputs.held_out
         self._hooks.emit(EvaluationStarted(generation=generation, step=step))
         evaluation = evaluation_of(
-            Pretrained(checkpoint, self._device), task.inputs.held_out, task.peer.evaluation_samples
+            Pretrained(checkpoint, self._device),
+            task.inputs.held_out,
+            task.peer.evaluation_samples,
+            pictures_at_once=max(1, _POSITIONS_DRAWN_AT_ONCE // task.run.model.positions),
         )
         self._publish(evaluation)
         self._hooks.emit(EvaluationEnded(generation=generation, step=step, evaluation=evaluation))

@@ -27,6 +27,10 @@ class Pretrained:
 
     @cached_property
     def model(self) -> Dalle:
+        """For drawing and scoring."""
+        return self.trainable_model().round_shared_weights()
+
+    def trainable_model(self) -> Dalle:
         return Dalle.from_state(self.settings, self.checkpoint.tensors("model")).configure(self.device, self.precision)
 
     @cached_property

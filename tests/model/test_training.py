@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from dalle_collab.config.model import ModelSettings
 from dalle_collab.errors import UserError
 from dalle_collab.model import Dalle, hardware
+from dalle_collab.model.head import TiedEmbedding
 from tests.model.tiny import batch_for, gradient, relative_error, tiny_model
 
 
@@ -45,6 +46,19 @@ def test_fp16_trains_with_a_scaled_loss_and_shows_overflow(kept):
         (model(*batch) * scale).backward()
         actual = torch.cat([parameter.grad.flatten() for parameter in model.parameters()]) / scale
         assert relative_error(actual, expected) < 0.01 if fits else not actual.isfinite().all()
+
+
+@pytest.mark.parametrize("kept", [0, 5])
+def test_rounding_the_shared_weights_changes_no_bit_of_the_gradient(kept):
+    model = tiny_model().configure("cpu", "bf16", kept)
+    batch, rounded = batch_for(model.settings), copy.deepcopy(model).round_shared_weights()
+    assert rounded.attentions[0].qkv.weight.dtype == torch.bfloat16
+    assert torch.equal(gradient(rounded, batch), gradient(model, batch))
+
+
+def test_the_tied_embedding_has_the_gradient_of_its_two_uses():
+    tokens, weight = torch.tensor([[0, 2, 2], [1, 2, 0]]), torch.randn(4, 3, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda matrix: F.linear(*TiedEmbedding.apply(tokens, matrix)), weight)
 
 
 def test_gradients_accumulate_and_changed_weights_are_noticed():

@@ -156,7 +156,7 @@ def test_paper_fits_a_4_gb_card_and_a_micro_batch_never_waits_for_it(monkeypatch
         worker.compute(torch.ones(1, 256).long(), torch.ones(1, 1024).long())
     print(f"peak: {memory.peak / 1e9:.2f} GB")
     weights, context_and_slack = 4 * 125_894_244, 2**30
-    assert 3 * weights < memory.peak < 4 * 2**30 - context_and_slack
+    assert 2.5 * weights < memory.peak < 4 * 2**30 - context_and_slack
 
 
 @pytest.mark.gpu

@@ -37,7 +37,7 @@ def samples(count, seed=0):
 
 def drained(worker):
     """The mean gradient, its samples and their loss."""
-    mean = torch.empty(len(worker.weights))
+    mean = torch.empty(len(worker.sums) - 2)
     return mean, *worker.drain(mean)
 
 

@@ -71,7 +71,7 @@ class Checkpoint:
             raise UserError(f"the checkpoint {self.folder} has no {file}")
         self._verify([file])
         try:
-            return load_file(self.folder / file)
+            return load_file(self.folder / file, backend="pread")  # with a mapping, no tensor could be freed alone
         except SafetensorError as error:
             raise DamagedCheckpoint(self.folder, f"{file}: {error}") from error
 

@@ -87,7 +87,7 @@ class Export(Command):
         from dalle_collab.interchange import export_model
         from dalle_collab.pretrained import Pretrained
 
-        model = Pretrained(self.checkpoint).model
+        model = Pretrained(self.checkpoint).trainable_model()
         exported = export_model(model.settings, model.state_dict(), self.version)
         with staged(self.out) as draft:
             torch.save(exported, draft)

@@ -22,6 +22,7 @@ def evaluation_of(
     max_samples: int | None = None,
     *,
     batch_size: int | None = None,
+    pictures_at_once: int | None = None,
     on_progress: Callable[[int], object] = lambda samples: None,
 ) -> Evaluation:
     """The scores, and pictures if the checkpoint has a codec to decode them."""
@@ -29,7 +30,7 @@ def evaluation_of(
     scores = evaluate(pretrained, dataset, max_samples, batch_size=batch_size, on_progress=on_progress)
     prompts = _prompts(dataset) if checkpoint.asset("codec") else ()
     if prompts:
-        pictures = draw(pretrained, prompts, seed=SEED, batch_size=batch_size)
+        pictures = draw(pretrained, prompts, seed=SEED, batch_size=pictures_at_once or batch_size)
         picture = compress(contact_sheet(pictures, prompts, COLUMNS))
     return Evaluation(
         generation=checkpoint.generation, step=checkpoint.step, scores=scores, prompts=prompts, picture=picture

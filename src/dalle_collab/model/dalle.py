@@ -93,13 +93,21 @@ class Dalle(nn.Module):
         self._tables: dict[torch.device, tuple[Shift, dict[AttentionKind, Attend]]] = {}
         return self if self.tokens.weight.is_meta else self.to(device)
 
+    def round_shared_weights(self) -> Self:
+        """For a model that is never stepped itself: keep the shared matrices only in the precision of the products.
+        That changes no result, frees their fp32 copies and saves a cast in every pass. Gradients stay fp32."""
+        for parameter in self._shared_parameters():
+            parameter.data = parameter.data.to(self.dtype)
+            parameter.grad_dtype = torch.float32
+        return self
+
     @property
     def device(self) -> torch.device:
         return self.tokens.weight.device
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the matrix products. Parameters, gradients and residual streams are always fp32."""
+        """That of the matrix products. Gradients and residual streams are always fp32."""
         return hardware.DTYPES[self.precision]
 
     def forward(self, text: Tensor, image: Tensor) -> Tensor:
@@ -169,8 +177,8 @@ class Dalle(nn.Module):
 
     def working_weights(self) -> list[Tensor]:
         """The stack's parameters, with the shared ones cast. Nothing is cached, so nothing can go stale."""
-        shared = [*self.attentions.parameters(), *self.feed_forwards.parameters()]
-        return [p.detach().to(self.dtype) for p in shared] + [p.detach() for p in self.layers.parameters()]
+        shared = [parameter.detach().to(self.dtype) for parameter in self._shared_parameters()]
+        return shared + [parameter.detach() for parameter in self.layers.parameters()]
 
     def branches(self, views: Iterable[tuple[View, View]], compiled: bool = False) -> list[stack.Branch]:
         """The stack, given each layer's views for attention and for the feed-forward."""
@@ -181,8 +189,11 @@ class Dalle(nn.Module):
             for branch in zip(functions, layer_views, layer_uses, strict=True)
         ]
 
+    def _shared_parameters(self) -> list[nn.Parameter]:
+        return [*self.attentions.parameters(), *self.feed_forwards.parameters()]
+
     def _stack_parameters(self) -> list[nn.Parameter]:
-        return [*self.attentions.parameters(), *self.feed_forwards.parameters(), *self.layers.parameters()]
+        return [*self._shared_parameters(), *self.layers.parameters()]
 
     def _find_uses(self) -> list[list[list[int]]]:
         """For each branch of each layer, the places of its weights among `working_weights()`."""
@@ -206,7 +217,7 @@ class Dalle(nn.Module):
         return torch.cat([self.text_tokens(text), image + self.settings.text_ids], dim=1)
 
     def _head_inputs(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        embedded = F.embedding(tokens, self.tokens.weight)
+        embedded, head_weight = head.TiedEmbedding.apply(tokens, self.tokens.weight)
         training = torch.is_grad_enabled()
         branches = self.branches(self._sequence_views(), compiled=self.compiles() and training)
         if training:
@@ -214,7 +225,7 @@ class Dalle(nn.Module):
             hidden = stack.Reversible.apply(branches, kept, self.working_weights(), embedded, *self._stack_parameters())
         else:
             hidden = stack.run(branches, self.working_weights(), embedded)
-        return self.norm(hidden).to(self.dtype), self.tokens.weight, self.tokens.bias
+        return self.norm(hidden).to(self.dtype), head_weight, self.tokens.bias
 
     def _sequence_views(self) -> list[tuple[SequenceView, SequenceView]]:
         kinds = [layer.kind for layer in self.settings.layers()]

@@ -1,9 +1,27 @@
 """From the last hidden states to logits and the loss. `length` is the text's, and `text_ids` is where codes begin."""
 
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 IMAGE_WEIGHT = 7
+
+
+class TiedEmbedding(torch.autograd.Function):
+    """The embedded tokens, and the same matrix for the head. The embedding's few rows of gradient are added into the
+    head's, where autograd would fill a second gradient of the whole matrix."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(tokens)
+        return F.embedding(tokens, weight), weight.detach()
+
+    @staticmethod
+    def backward(ctx: Any, embedded_grad: Tensor, head_grad: Tensor) -> tuple[None, Tensor]:
+        (tokens,) = ctx.saved_tensors
+        return None, head_grad.index_add_(0, tokens.flatten(), embedded_grad.flatten(0, 1))
 
 
 def logits(length: int, text_ids: int, hidden: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:

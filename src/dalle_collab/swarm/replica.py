@@ -72,11 +72,9 @@ class Replica:
     ) -> None:
         parameters = dict(model.named_parameters())
         self.layout = Layout({name: tensor.shape for name, tensor in parameters.items()}, bits)
-        # Copies to and from a GPU are several times faster with pinned memory.
-        is_pinned = any(parameter.is_cuda for parameter in parameters.values())
-        flat = torch.zeros(self.layout.length, pin_memory=is_pinned)
+        flat = _host_vector(self.layout.length, model)
         self.weights = self.layout.views(flat)
-        self.gradient = torch.zeros(self.layout.length, pin_memory=is_pinned)
+        self.gradient = _host_vector(self.layout.length, model)
         """What `step` applies. Between steps it is free for use as scratch space."""
         for name, gradient in self.layout.views(self.gradient).items():
             self.weights[name].copy_(parameters[name].detach())
@@ -130,6 +128,13 @@ class Replica:
                 for key, tensor in tensors.items():
                     tensor.copy_(stored[key])
             self.seal(progress)
+
+
+def _host_vector(length: int, model: torch.nn.Module) -> torch.Tensor:
+    """Pinned if the model is on a GPU, which can then copy to and from it at the full speed of the bus."""
+    parameter = next(model.parameters())
+    with torch.cuda.device_of(parameter):  # or pinning would start a context on the first GPU as well
+        return torch.zeros(length, pin_memory=parameter.is_cuda)
 
 
 def _cut_into_pieces(tensors: Iterable[torch.Tensor]) -> Iterator[list[memoryview]]:

@@ -19,13 +19,15 @@ from dalle_collab.model import Dalle
 from dalle_collab.trainer.group import Dismissed, Group
 from dalle_collab.trainer.worker import DeviceWorker
 
+_ALIGNMENT = 256
+
 
 class Crew(DeviceWorker):
     """Rank 0's own worker, which has the other ranks do as it does."""
 
     def __init__(self, model: Dalle, group: Group, settings: TrainerSettings) -> None:
         super().__init__(model)
-        self._group, self._others = group, range(1, group.size)
+        self._group, self._others, self._weights = group, range(1, group.size), _in_one_piece(model)
         self._their_states: dict[int, Mapping[str, Tensor]] = {}
         setup = {"shape": model.settings.model_dump_json(), "device": model.device.type}
         setup |= settings.model_dump(include={"precision", "kept_layers", "seed"})
@@ -62,7 +64,7 @@ class Crew(DeviceWorker):
     def load(self, weights: Mapping[str, Tensor]) -> None:
         command(self._group, "take_weights", {name: weights[name] for name, _ in self.model.named_buffers()})
         super().load(weights)
-        self._group.broadcast(self.weights)
+        self._group.broadcast(self._weights)
 
     def state(self) -> dict[str, Tensor]:
         theirs = {f"{rank}/{name}": t for rank, state in self._their_states.items() for name, t in state.items()}
@@ -83,7 +85,7 @@ class Follower(DeviceWorker):
 
     def __init__(self, model: Dalle, group: Group) -> None:
         super().__init__(model)
-        self._group = group
+        self._group, self._weights = group, _in_one_piece(model)
         group.connect_devices(model.device)
 
     def hand_over(self) -> None:
@@ -94,7 +96,17 @@ class Follower(DeviceWorker):
     def take_weights(self, buffers: Mapping[str, Tensor]) -> None:
         for name, buffer in buffers.items():
             self.model.get_buffer(name).copy_(buffer)
-        self._group.broadcast(self.weights)
+        self._group.broadcast(self._weights)
+
+
+def _in_one_piece(model: Dalle) -> Tensor:
+    """Move the parameters into one tensor of bytes, which a single broadcast can fill."""
+    parameters = list(model.parameters())
+    sizes = [-(-parameter.nbytes // _ALIGNMENT) * _ALIGNMENT for parameter in parameters]
+    whole = torch.zeros(sum(sizes), dtype=torch.uint8, device=model.device)
+    for parameter, place in zip(parameters, whole.split(sizes), strict=True):
+        parameter.data = place[: parameter.nbytes].view(parameter.dtype).view_as(parameter).copy_(parameter.data)
+    return whole
 
 
 def command(group: Group, name: str, *arguments: Any) -> None:

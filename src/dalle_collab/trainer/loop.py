@@ -51,11 +51,14 @@ class Trainer:
         self._ranks = group.size if group else 1
         self._deadline = liveness.started_at() + 60 * (settings.time_limit or math.inf)
         self._chronicle = Chronicle(task)
-        self._worker = self._make_worker()  # before the replica, which is laid out for the model's device
+        device = group.device(settings.device) if group else settings.device
+        model = task.model.configure(device, settings.precision, settings.kept_layers)
         # A volunteer's folder outlives a run, so each run's backups are kept apart.
         folder = "checkpoints" if task.is_alone else f"backups/{task.fingerprint}"
         self._archive = Archive(task, settings.output_dir / folder, settings.backup_every_steps, self._chronicle.hooks)
         self._reader = task.reader(settings.dataloader_num_workers)
+        # The archive has made the replica, which takes the initial weights before the worker rounds them.
+        self._worker = Crew(model, group, settings) if group else DeviceWorker(model)
         self._resume()
         self._optimizer = self._make_optimizer()
         self._is_paused = False
@@ -103,12 +106,6 @@ class Trainer:
             liveness.beat(self._settings.stall_timeout)
         else:  # by way of the swarm's thread, so that a stall of either shows
             self._task.membership.node.soon(liveness.beat, self._settings.stall_timeout)
-
-    def _make_worker(self) -> DeviceWorker:
-        settings, group = self._settings, self._group
-        device = group.device(settings.device) if group else settings.device
-        model = self._task.model.configure(device, settings.precision, settings.kept_layers)
-        return Crew(model, group, settings) if group else DeviceWorker(model)
 
     def _resume(self) -> None:
         worker, model, backup = self._worker, self._worker.model, self._archive.resume()

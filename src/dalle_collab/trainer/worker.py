@@ -20,17 +20,12 @@ class DeviceWorker:
     """Whether a micro-batch was finite is decided on the device, so nothing here waits for it until `drain`."""
 
     def __init__(self, model: Dalle, batch_size: int = 1) -> None:
-        self.model, self.batch_size = model, batch_size
+        self.model, self.batch_size = model.round_shared_weights(), batch_size
         self.pending_samples = 0
         device = model.device
         if device.type == "cuda":
             torch.cuda.set_device(device)  # or pinning memory would start a context on the first GPU as well
         layout = Layout({name: parameter.shape for name, parameter in model.named_parameters()}, bits=32)
-        self.weights = torch.zeros(layout.length, device=device)
-        """The model's parameters, in one piece so that they can travel as one."""
-        for name, place in layout.views(self.weights).items():
-            parameter = model.get_parameter(name)
-            parameter.data = place.copy_(parameter.detach())
         self.sums = torch.zeros(layout.length + 2, device=device)
         """Sums over the finite samples: of the gradient, then of the loss, then of ones."""
         self._parameters, self._gradient_sums = list(model.parameters()), list(layout.views(self.sums).values())
