@@ -36,6 +36,7 @@ def loss_with(fault, aggregation, steps):
         if last_step(auxiliary) < steps:
             return float("inf")
         trained = Pretrained(swarm.folder / "checkpoints")
+        assert trained.checkpoint.step == steps
         held_out = Dataset.open(demo_dataset(default_cache_dir()), default_cache_dir(), HELD_OUT)
         return held_out_loss(trained.model, held_out, trained.tokenizer)
 

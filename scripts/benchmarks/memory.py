@@ -6,11 +6,12 @@ from pathlib import Path
 
 from benchmarks.support.instrumented import InstrumentedSwarm
 from benchmarks.support.processes import family, last_step, until
+from benchmarks.support.random_run import flags_for
 from benchmarks.support.report import report
+from dalle_collab.config.model import ModelSettings
 
-# The demo's short samples, with a vocabulary that brings the embedding back to paper size.
-FLAGS = ["--config", "paper", "--data", "demo", "--tokenizer_path", "data", "--text_seq_length", 8]
-VOCAB_SIZE = 32100 + 256 + 8192 - 8 - 1024
+# Short samples, and ids in the vocabulary for the text positions that this takes away.
+SHAPE = ModelSettings(text_seq_length=8, vocab_size=32100 + 256 - 8, grid_size=7)
 STEPS = 5
 
 
@@ -20,10 +21,10 @@ def kilobytes(peer, field):
 
 
 def main():
-    shared = [*FLAGS, "--target_batch_size", 4, "--evaluation_interval", 3, "--evaluation_samples", 2]
+    shared = ["--config", "paper", "--target_batch_size", 4, "--evaluation_interval", 3, "--evaluation_samples", 2]
     with (
         tempfile.TemporaryDirectory() as folder,
-        InstrumentedSwarm(Path(folder), shared, forked=False, pace=4.0, vocab_size=VOCAB_SIZE) as swarm,
+        InstrumentedSwarm(Path(folder), [*shared, *flags_for(SHAPE, Path(folder))], forked=False, pace=4.0) as swarm,
     ):
         flags = ["--per_device_train_batch_size", 1, "--kept_layers", 0, "--backup_every_steps", 2]
         auxiliary = swarm.start_auxiliary()
