@@ -31,7 +31,7 @@ def save(store, step, generation=0, size=4, **more):
 
 
 def places(store):
-    return [(checkpoint.generation, checkpoint.step) for checkpoint in store]
+    return [place_of(folder)[:2] for folder in latest_first(store.root)]
 
 
 def flip_last_byte(path):
@@ -84,7 +84,7 @@ def test_order_is_by_generation_then_step(store):
 def test_saving_a_step_again_replaces_it(store):
     for attempt in range(3):
         save(store, 1, extra={"attempt": attempt})
-    assert [checkpoint.extra for checkpoint in store] == [{"attempt": 2}]
+    assert [Checkpoint(folder).extra for folder in latest_first(store.root)] == [{"attempt": 2}]
 
 
 def test_pruning_keeps_the_latest_the_protected_and_foreign_files(store):
@@ -106,6 +106,12 @@ def test_a_damaged_checkpoint_is_skipped_and_displaces_no_good_one(store, file, 
     assert not saved[0].folder.exists()
     with pytest.raises(DamagedCheckpoint, match=file):
         Checkpoint(saved[2].folder).verify()
+
+
+def test_the_last_resort_of_a_rollback_is_the_earliest_intact_checkpoint(store):
+    saved = [save(store, step) for step in range(3)]
+    flip_last_byte(saved[0].folder / "optimizer.safetensors")
+    assert store.earliest().step == 1
 
 
 def test_a_write_that_runs_out_of_room_loses_nothing(store):

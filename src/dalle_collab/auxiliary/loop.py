@@ -146,7 +146,7 @@ class Auxiliary:
         if trouble is None:
             return
         store, good = self._archive.store, self._guard.memory.last_good
-        checkpoint = (good and store.at(good[1], good[0])) or next(reversed(list(store)), None)
+        checkpoint = (good and store.at(good[1], good[0])) or store.earliest()
         if checkpoint is None:
             self._halt(f"{trouble} at step {outcome.head.step}, and there is no checkpoint to go back to")
         elif not self._guard.may_return_to(checkpoint.step):

@@ -1,18 +1,14 @@
 """A folder of checkpoints."""
 
-import logging
 import shutil
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from dalle_collab.checkpoint.folder import Checkpoint, first_intact, write_checkpoint
-from dalle_collab.checkpoint.manifest import DamagedCheckpoint
 from dalle_collab.checkpoint.naming import Place, latest_first, place_of
 from dalle_collab.files import STAGING_PREFIX
-
-logger = logging.getLogger(__name__)
 
 
 class CheckpointStore:
@@ -21,14 +17,6 @@ class CheckpointStore:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._writing = threading.Lock()
-
-    def __iter__(self) -> Iterator[Checkpoint]:
-        """Those whose manifest can be read, latest first. Their other files are checked when they are used."""
-        for folder in latest_first(self.root):
-            try:
-                yield Checkpoint(folder)
-            except DamagedCheckpoint as error:
-                logger.warning("Skipping a checkpoint: %s", error)
 
     def save(self, *, generation: int, step: int, **content: Any) -> Checkpoint:
         """Takes the arguments of `write_checkpoint`. An earlier save of the same step goes once this one is whole."""
@@ -45,6 +33,10 @@ class CheckpointStore:
     def latest(self) -> Checkpoint | None:
         """The latest checkpoint that is intact."""
         return first_intact(latest_first(self.root))
+
+    def earliest(self) -> Checkpoint | None:
+        """The earliest checkpoint that is intact."""
+        return first_intact(latest_first(self.root)[::-1])
 
     def at(self, step: int, generation: int | None = None) -> Checkpoint | None:
         """The intact checkpoint of that step, by default from the latest generation that has one."""
