@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from benchmarks.support.model_runs import SIZES, apart, generate_baseline, generate_ours, layer_weights, seconds_of
+from benchmarks.support.model_runs import SIZES, apart, generate_baseline, generate_ours, seconds_of
 from benchmarks.support.report import report
 from dalle_collab.model.hardware import DTYPES
 
@@ -17,7 +17,7 @@ def read_bandwidth():
 
 def bytes_a_token(settings, dtype):
     text_cache = 2 * settings.depth * settings.text_positions * settings.heads * settings.dim_head
-    return dtype.itemsize * (layer_weights(settings) + settings.dim * settings.codebook_size + text_cache)
+    return dtype.itemsize * (settings.weights_a_position + settings.dim * settings.codebook_size + text_cache)
 
 
 def main():

@@ -4,7 +4,7 @@ import argparse
 
 import torch
 
-from benchmarks.support.model_runs import SIZES, apart, layer_weights, seconds_of, train_baseline, train_ours
+from benchmarks.support.model_runs import SIZES, apart, seconds_of, train_baseline, train_ours
 from benchmarks.support.report import report
 from dalle_collab.model.hardware import DTYPES
 
@@ -13,9 +13,8 @@ def floor_seconds(settings, batch, dtype):
     """The time of the linear maps alone at the best rate of one large product: with kept activations, and without."""
     x, weight = torch.randn(2048, 1024).to(dtype), torch.randn(4096, 1024).to(dtype)
     rate = len(x) * weight.numel() / min(seconds_of(lambda: x @ weight.T) for _ in range(20))
-    layers = (settings.positions - 1) * layer_weights(settings)
-    logits = settings.text_seq_length * settings.text_ids + settings.image_positions * settings.codebook_size
-    return [batch * (passes * layers + 3 * settings.dim * logits) / rate for passes in (3, 4)]
+    layers, head = (settings.positions - 1) * settings.weights_a_position, settings.dim * settings.logits_a_sample
+    return [batch * (passes * layers + 3 * head) / rate for passes in (3, 4)]
 
 
 def main():

@@ -39,8 +39,7 @@ class Finding:
 def examine(settings: PeerSettings, run: RunSettings) -> Iterator[Finding]:
     """Needs are reckoned for the run's model, or for `run`'s where the run cannot be reached."""
     findings, run = _try_joining(settings, run)
-    with torch.device("meta"):
-        parameters = sum(parameter.numel() for parameter in Dalle(run.model).parameters())
+    parameters = sum(shape.numel() for shape in Dalle.parameter_shapes(run.model).values())
     yield _gpu(parameters)
     yield _enough(
         "memory",

@@ -152,8 +152,3 @@ def generate_baseline(settings, batch, cells, device="cpu"):
             assert logits.shape[1] == 1, "the cache was not used"
 
     return _time_cells(generate, cells)
-
-
-def layer_weights(settings):
-    """The matrix elements that one position passes through, the head aside."""
-    return settings.depth * settings.dim * (4 * settings.heads * settings.dim_head + 12 * settings.dim)

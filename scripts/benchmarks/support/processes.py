@@ -9,6 +9,7 @@ from contextlib import suppress
 import psutil
 
 from dalle_collab.checkpoint import Checkpoint
+from dalle_collab.cli.main import parse
 from dalle_collab.launch.children import stop
 from dalle_collab.launch.local import LocalSwarm
 
@@ -82,16 +83,10 @@ def family(peer):
 
 def shapes_of(preset):
     """Those of a preset's parameters."""
-    import torch
-
-    from dalle_collab.cli.main import parse
     from dalle_collab.model import Dalle
 
-    with torch.device("meta"):
-        return [list(p.shape) for p in Dalle(parse("dalle-train", ["--config", preset]).shared.model).parameters()]
+    return list(Dalle.parameter_shapes(parse("dalle-train", ["--config", preset]).shared.model).values())
 
 
 def averaging_of(preset):
-    from dalle_collab.cli.main import parse
-
     return parse("dalle-train", ["--config", preset]).shared.averaging.model_dump()

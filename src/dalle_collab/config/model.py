@@ -74,6 +74,15 @@ class ModelSettings(Settings):
         """The vocabulary, and one id for each position to stand in for id 0 there."""
         return self.vocab_size + self.text_seq_length
 
+    @property
+    def logits_a_sample(self) -> int:
+        return self.text_seq_length * self.text_ids + self.image_positions * self.codebook_size
+
+    @property
+    def weights_a_position(self) -> int:
+        """The matrix elements that a position passes through, the head aside. A shared one counts at each use."""
+        return self.depth * self.dim * (4 * self.heads * self.dim_head + 12 * self.dim)
+
     def layers(self) -> list[Layer]:
         cycles: tuple[tuple[Any, ...], ...] = self.attention_kinds, self.attention_ids, self.feed_forward_ids
         kinds, attentions, feed_forwards = (list(islice(cycle(values), self.depth)) for values in cycles)

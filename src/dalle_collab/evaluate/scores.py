@@ -63,8 +63,7 @@ def _batches(reader: Reader, size: int, wanted: int) -> Iterator[Batch]:
 
 def _default_batch_size(pretrained: Pretrained) -> int:
     model = pretrained.settings
-    logits = model.text_seq_length * model.text_ids + model.image_positions * model.codebook_size
-    return max(1, min(LOGITS_A_BATCH // logits, POSITIONS_A_BATCH // model.positions))
+    return max(1, min(LOGITS_A_BATCH // model.logits_a_sample, POSITIONS_A_BATCH // model.positions))
 
 
 def _check_codes(pretrained: Pretrained, dataset: Dataset) -> None:

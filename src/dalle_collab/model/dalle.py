@@ -71,6 +71,11 @@ class Dalle(nn.Module):
         model.load_state_dict({name: tensor.float() for name, tensor in state.items()}, assign=True)
         return model
 
+    @classmethod
+    def parameter_shapes(cls, settings: ModelSettings) -> dict[str, torch.Size]:
+        with torch.device("meta"):
+            return {name: parameter.shape for name, parameter in cls(settings).named_parameters()}
+
     def configure(
         self,
         device: str | torch.device,

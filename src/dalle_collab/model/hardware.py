@@ -66,7 +66,7 @@ def layers_that_fit(settings: ModelSettings, parameters: int, dtype: torch.dtype
     )
     position = 8 * dim + dtype.itemsize * (20 * dim + 7 * inner) + (4 + dtype.itemsize) * settings.heads * keys
     layer = batch * settings.positions * position
-    logits = batch * (settings.text_seq_length * settings.text_ids + settings.image_positions * settings.codebook_size)
+    logits = batch * settings.logits_a_sample
     gradients_and_casts = 12 * parameters
     return max(0, min(settings.depth, (memory - gradients_and_casts - 12 * logits - 2 * layer) // layer))
 

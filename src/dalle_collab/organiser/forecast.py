@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from dalle_collab.config.model import ModelSettings
 from dalle_collab.config.run import RunSettings
 from dalle_collab.data import Dataset
@@ -22,10 +20,9 @@ class Fleet:
 
 
 def forecast(run: RunSettings, data: Dataset, is_served: bool, fleet: Fleet) -> str:
-    with torch.device("meta"):
-        parameters = dict(Dalle(run.model).named_parameters())
-    size = sum(parameter.numel() for parameter in parameters.values())
-    gradient_bytes = Layout({name: one.shape for name, one in parameters.items()}, run.averaging.wire_bits).wire_size
+    shapes = Dalle.parameter_shapes(run.model)
+    size = sum(shape.numel() for shape in shapes.values())
+    gradient_bytes = Layout(shapes, run.averaging.wire_bits).wire_size
     steps, batch = run.optimizer.total_steps, run.averaging.target_batch_size
     passes = steps * batch / data.size
 
@@ -50,9 +47,7 @@ def forecast(run: RunSettings, data: Dataset, is_served: bool, fleet: Fleet) -> 
 
 def forward_flops(model: ModelSettings) -> float:
     """Of one sample, in the linear layers and the head. Sparse attention adds little to those."""
-    layer = 4 * model.dim * model.heads * model.dim_head + 12 * model.dim**2
-    head = model.dim * (model.text_seq_length * model.text_ids + model.image_positions * model.codebook_size)
-    return 2.0 * (model.depth * layer * (model.positions - 1) + head)
+    return 2.0 * (model.weights_a_position * (model.positions - 1) + model.dim * model.logits_a_sample)
 
 
 def _bytes(count: float) -> str:
