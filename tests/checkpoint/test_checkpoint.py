@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from dalle_collab.checkpoint import MANIFEST, Checkpoint, CheckpointStore, DamagedCheckpoint, write_checkpoint
 from dalle_collab.checkpoint import folder as folder_module
+from dalle_collab.checkpoint.naming import latest_first, place_of
 from dalle_collab.config.run import RunSettings
 from dalle_collab.errors import UserError
 from tests.support.hub import Hub
