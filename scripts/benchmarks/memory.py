@@ -1,11 +1,10 @@
 """Peak host memory of each kind of peer at paper size, over all its processes, with next to no activations."""
 
-import re
 import tempfile
 from pathlib import Path
 
 from benchmarks.support.instrumented import InstrumentedSwarm
-from benchmarks.support.processes import family, last_step, until
+from benchmarks.support.processes import kilobytes, last_step, until
 from benchmarks.support.random_run import flags_for
 from benchmarks.support.report import report
 from dalle_collab.config.model import ModelSettings
@@ -13,11 +12,6 @@ from dalle_collab.config.model import ModelSettings
 # Short samples, and ids in the vocabulary for the text positions that this takes away.
 SHAPE = ModelSettings(text_seq_length=8, vocab_size=32100 + 256 - 8, grid_size=7)
 STEPS = 5
-
-
-def kilobytes(peer, field):
-    statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in family(peer))
-    return sum(int(size) for status in statuses for size in re.findall(rf"{field}:\s+(\d+)", status))
 
 
 def main():

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.support.instrumented import TINY, InstrumentedSwarm
-from benchmarks.support.processes import family, last_step, until
+from benchmarks.support.processes import family, kilobytes, last_step, until
 from benchmarks.support.report import report
 
 WARM_UP_STEPS = 300
@@ -17,15 +17,11 @@ WINDOW_STEPS = 100
 
 
 def usage(peer):
-    """Over the peer and its daemon."""
-    processes = family(peer)
-    mappings = (
-        line.split() for process in processes for line in Path(f"/proc/{process.pid}/status").read_text().splitlines()
-    )
+    """Over the peer and its daemon. Mapped libraries are left out, since the kernel may drop those at any time."""
     return {
-        "memory_mb": sum(process.memory_info().rss for process in processes) / 1e6,
-        "open_files": sum(process.num_fds() for process in processes),
-        "shared_memory_kb": sum(int(fields[1]) for fields in mappings if fields[:1] == ["RssShmem:"]),
+        "memory_mb": kilobytes(peer, "RssAnon") / 1e3,
+        "open_files": sum(process.num_fds() for process in family(peer)),
+        "shared_memory_kb": kilobytes(peer, "RssShmem"),
     }
 
 

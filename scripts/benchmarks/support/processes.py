@@ -5,6 +5,7 @@ import re
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -79,6 +80,12 @@ def family(peer):
         return [process, *process.children(recursive=True)] if peer.process.poll() is None else []
     except psutil.NoSuchProcess:
         return []
+
+
+def kilobytes(peer, field):
+    """A field of /proc's status, summed over the peer's processes."""
+    statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in family(peer))
+    return sum(int(size) for status in statuses for size in re.findall(rf"{field}:\s+(\d+)", status))
 
 
 def shapes_of(preset):
