@@ -47,7 +47,7 @@ def waits(size, folder):
             auxiliary.wait_for("Saved", PATIENCE)
         swarm.stop(trainer)
         with timed("a newcomer has downloaded the state"):
-            newcomer = swarm.start_trainer("newcomer", *threads, "--per_device_train_batch_size", batch)
+            newcomer = swarm.start_trainer("newcomer", *threads, "--per_device_train_batch_size", batch, "--seed", 1)
             newcomer.wait_for("Downloaded step 1", PATIENCE)
         swarm.stop(newcomer, auxiliary)
         with timed("dalle-aux resumes"):
