@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import pytest
 import torch
+from torch._inductor.runtime.cache_dir_utils import cache_dir as compiler_cache
 
 from dalle_collab import hooks
 from dalle_collab.checkpoint import CheckpointStore
@@ -145,6 +146,12 @@ def test_a_smoke_run_takes_a_few_steps_evaluates_once_and_leaves_nothing(train, 
     counts = Counter(event.method for event in Recorder.events)
     assert (counts["after_step"], counts["after_evaluation"]) == (3, 1)
     assert not list((tmp_path / "out").iterdir())
+
+
+def test_compiled_layers_are_kept_in_the_cache_folder(train, cache_dir, monkeypatch):
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    train("--total_steps", 1)
+    assert compiler_cache() == str(cache_dir / "compiled")
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ class PeerSettings(Settings):
     output_dir: Path = Path("outputs")
     """Where this peer keeps what it writes."""
     cache_dir: Path = Field(default_factory=default_cache_dir)
-    """Where downloads are kept."""
+    """Where downloads and compiled layers are kept."""
     hooks: tuple[str, ...] = ()
     """Your own hooks, each as module:Class."""
 

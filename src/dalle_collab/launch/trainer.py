@@ -27,6 +27,8 @@ _RENDEZVOUS = "DALLE_RENDEZVOUS"
 def launch(run: RunSettings, settings: TrainerSettings) -> None:
     launched = int(os.environ.get("WORLD_SIZE", 1))
     _refuse_conflicts(settings, launched)
+    # torch's own place is among the temporary files, so after each reboot the layers would compile again.
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(settings.cache_dir.absolute() / "compiled"))
     group = _launched_group() if launched > 1 else None
     if group and group.rank:
         from dalle_collab.trainer.crew import follow
