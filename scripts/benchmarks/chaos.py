@@ -19,6 +19,7 @@ TRAINERS = 6
 SECONDS_BETWEEN_FAULTS = 15
 FROZEN_SECONDS = 10
 CALM_SECONDS = 60
+WARM_UP_STEPS = 5  # the first ones carry what piled up while the kernels compiled
 
 
 def main():
@@ -32,7 +33,7 @@ def main():
         InstrumentedSwarm(options.keep or Path(folder), shared, forked=False, pace=0.4) as swarm,
     ):
         chaos = Chaos(swarm)
-        until(lambda: all(map(last_step, chaos.trainers)), swarm.peers)
+        until(lambda: min(map(last_step, chaos.trainers)) >= WARM_UP_STEPS, swarm.peers)
         calm_from = time.time()
         time.sleep(CALM_SECONDS)
         started = time.time()
