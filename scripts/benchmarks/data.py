@@ -156,7 +156,7 @@ def write_pictures(folder, count):
         sheets = {colour: Image.fromarray(demo.tint(np.asarray(sheet.convert("L")), colour)) for colour in demo.TINTS}
     for number in range(count):
         colour = random.choice(list(sheets))
-        left, top = random.integers(min(sheets[colour].size) - PHOTO_SIDE, size=2)
+        left, top = random.integers(min(sheets[colour].size) - PHOTO_SIDE, size=2).tolist()
         path = folder / f"{number // 1000:05}/{number:09}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
         sheets[colour].crop((left, top, left + PHOTO_SIDE, top + PHOTO_SIDE)).save(path)
