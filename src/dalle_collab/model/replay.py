@@ -52,7 +52,8 @@ def _decode_in_place(
 def _recorded_inductor(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., object]:
     from torch import _inductor
 
-    generated = _inductor.compile(graph, examples, {"size_asserts": False})
+    # With a higher threshold, the gate and its GELU are worked out again for each row of the matrix that follows.
+    generated = _inductor.compile(graph, examples, {"size_asserts": False, "realize_reads_threshold": 1})
 
     def call(*arguments: Any) -> object:
         _tape.get().append(partial(generated, *arguments))
