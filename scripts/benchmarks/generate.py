@@ -7,11 +7,12 @@ import torch
 from benchmarks.support.model_runs import SIZES, apart, generate_baseline, generate_ours, seconds_of
 from benchmarks.support.report import report
 from dalle_collab.model.hardware import DTYPES
+from dalle_collab.model.thin import in_huge_pages
 
 
 def read_bandwidth():
-    """Bytes a second, over far more memory than any cache holds."""
-    memory = torch.ones(2**28)
+    """Bytes a second, over far more memory than any cache holds, and in pages like those of our weights."""
+    memory = in_huge_pages(torch.ones(2**14, 2**14))
     return memory.nbytes / min(seconds_of(memory.sum) for _ in range(5))
 
 

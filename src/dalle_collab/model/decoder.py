@@ -51,6 +51,7 @@ class Decoder:
         self.branches = model.branches(views)
         self.stack: Callable[[Tensor], Tensor]
         if model.compiles(decoding=True) and (device.type == "cuda" or len(text) == 1):
+            weights = [thin.in_huge_pages(weight) for weight in weights]
             self.stack = CompiledStack(self.branches, weights, hidden.new_empty(len(text), 1, settings.dim))
         else:
             self.stack = partial(stack.run, self.branches, [thin.pack(weight, len(text)) for weight in weights])

@@ -3,12 +3,14 @@
 The CPU's general product first repacks that matrix, which costs more than the product itself.
 """
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 # Reading several rows at once hides the latency of each row's running sum.
 ROW_STREAMS = 4
+CACHE_LINE = 64
 
 
 def pack(weight: Tensor, rows: int) -> Tensor:
@@ -19,10 +21,19 @@ def pack(weight: Tensor, rows: int) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, rows) if native or weight.dtype == torch.float32 else weight
 
 
+def in_huge_pages(weight: Tensor) -> Tensor:
+    """A copy that streams faster, since numpy asks the kernel for huge pages and torch does not."""
+    if weight.ndim < 2 or not weight.is_cpu:
+        return weight
+    memory = torch.from_numpy(np.empty(weight.nbytes + CACHE_LINE, np.uint8))
+    aligned = memory[-memory.data_ptr() % CACHE_LINE :][: weight.nbytes]
+    return aligned.view(weight.dtype).view_as(weight).copy_(weight)
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if _compiling_for_cpu(x):
-        product = torch.cat([matmul(x, rows.T) for rows in weight.chunk(ROW_STREAMS)], dim=-1)
-        return product if bias is None else product + bias
+        product = torch.cat([matmul(x.float(), rows.T) for rows in weight.chunk(ROW_STREAMS)], dim=-1)
+        return (product if bias is None else product + bias).to(x.dtype)
     if weight.is_cpu and weight.is_mkldnn:
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
