@@ -16,7 +16,10 @@ import numpy as np
 from numba import njit
 from numpy import float32, float64, int8, int32, ndarray, uint8
 
+from dalle_collab.optim.prefetch import prefetch
+
 BLOCK = 256
+BLOCKS_AHEAD = 4
 ROOT_LEVELS = float32(255)
 MEAN_LEVELS = float32(127)
 LOWEST_ROOT = float32(1 / 256)  # of the block's highest
@@ -63,6 +66,12 @@ def _value(bits: int32) -> float32:
     return int32(bits).view(float32)
 
 
+@inlined
+def _look_ahead(array: ndarray, block: int) -> None:
+    """Lets loading overlap the arithmetic. The CPU's own prefetcher stops between loops, and at each page."""
+    prefetch(array, (block + BLOCKS_AHEAD) * BLOCK, BLOCK)
+
+
 @kernel
 def _total(lanes: ndarray) -> float64:
     total = float64(0)
@@ -75,6 +84,7 @@ def _total(lanes: ndarray) -> float64:
 def sum_of_squares(values: ndarray) -> float64:
     lanes = np.zeros(BLOCK, float64)  # the squares of an unclipped gradient may overflow 32 bits
     for start in range(0, len(values), BLOCK):
+        _look_ahead(values, start // BLOCK)
         block = values[start : start + BLOCK]
         for i in range(len(block)):
             lanes[i] += float64(block[i]) * float64(block[i])
@@ -99,6 +109,7 @@ def advance_coded(
     for b in range(blocks):
         low, step, unit = scales[b, 0], scales[b, 1], scales[b, 2]
         lowest, highest = int32(2**31 - 1), int32(0)
+        _look_ahead(gradients, b)
         for i in range(width):
             m, rms = _decode(mean_codes[b, i], root_codes[b, i], low, step, unit)
             m, v = _advance(m, rms * rms, gradients[b, i], rates)
@@ -111,6 +122,8 @@ def advance_coded(
         step = (_value(highest) - low) / ROOT_LEVELS
         per_step = float32(1) / step if step > 0 else ZERO
         highest = int32(0)
+        _look_ahead(mean_codes, b)
+        _look_ahead(root_codes, b)
         for i in range(width):
             root_code = int32(max(roots[i] - low, ZERO) * per_step + HALF)
             root_codes[b, i] = root_code
@@ -121,10 +134,12 @@ def advance_coded(
         unit = _value(highest) / (MEAN_LEVELS * MEAN_LEVELS) if _value(highest) > SMALLEST_M else ZERO
         per_unit = float32(1) / unit if unit > 0 else ZERO
         scales[b, 0], scales[b, 1], scales[b, 2] = low, step, unit
+        _look_ahead(weights, b)
         for i in range(width):
-            mean_code = int32(np.copysign(np.sqrt(abs(means[i]) * per_unit) + HALF, means[i]))
-            mean_codes[b, i] = mean_code
-            m, rms = _decode(int8(mean_code), root_codes[b, i], low, step, unit)
+            mean_codes[b, i] = int32(np.copysign(np.sqrt(abs(means[i]) * per_unit) + HALF, means[i]))
+
+        for i in range(width):
+            m, rms = _decode(mean_codes[b, i], root_codes[b, i], low, step, unit)
             direction = _direction(m, rms, weights[b, i], eps, decay)
             direction_lanes[i] += direction * direction
     return _total(weight_lanes), _total(direction_lanes)
@@ -144,6 +159,9 @@ def apply_coded(
     blocks, width = mean_codes.shape
     for b in range(blocks):
         low, step, unit = scales[b, 0], scales[b, 1], scales[b, 2]
+        _look_ahead(weights, b)
+        _look_ahead(mean_codes, b)
+        _look_ahead(root_codes, b)
         for i in range(width):
             m, rms = _decode(mean_codes[b, i], root_codes[b, i], low, step, unit)
             weights[b, i] -= rate * _direction(m, rms, weights[b, i], eps, decay)
