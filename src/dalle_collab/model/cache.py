@@ -56,14 +56,15 @@ class AttendingCellView(CellView):
     def __init__(self, cell: Tensor, last_row: Tensor, rotation: Rotation, reach: Reach, text: list[Tensor]) -> None:
         super().__init__(cell, last_row)
         self.rotation, self.reach = rotation, reach
-        self.text_keys, self.text_values = (x.contiguous() for x in text)  # [prompt, head, position, channel]
+        # Both are [prompt, head, position, channel], and in memory each runs along the axis that its product sums.
+        self.text_keys, self.text_values = text[0].contiguous(), text[1].mT.contiguous().mT
         _, heads, _, dim_head = self.text_keys.shape
         self.keys, self.values = (last_row.new_zeros(len(last_row), heads, reach.size, dim_head) for _ in range(2))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         slots, bias = self.reach.slots.index_select(0, self.cell)[0], self.reach.bias.index_select(0, self.cell)
         keys = self.keys.index_copy_(2, slots[:1], k).index_select(2, slots)
-        values = self.values.index_copy_(2, slots[:1], v).index_select(2, slots)
+        values = thin.stored(self.values.index_copy_(2, slots[:1], v).index_select(2, slots))
         text_scores = self._by_sample(thin.matmul(self._by_prompt(q), self.text_keys.mT))
         scores = torch.cat([text_scores, thin.matmul(q, keys.mT) + bias], dim=-1)
         on_text, on_image = scores.softmax(-1).split([self.text_keys.shape[2], len(slots)], dim=-1)

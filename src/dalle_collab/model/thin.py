@@ -45,5 +45,10 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
 
+def stored(x: Tensor) -> Tensor:
+    """Has the compiler write `x` out. Fused into a product, a gather of rows would be done one number at a time."""
+    return x.as_strided(x.shape, x.stride()) if _compiling_for_cpu(x) else x
+
+
 def _compiling_for_cpu(x: Tensor) -> bool:
     return torch.compiler.is_compiling() and x.device.type == "cpu"
