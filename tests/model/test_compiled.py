@@ -3,7 +3,7 @@ import logging
 import pytest
 import torch
 
-from dalle_collab.model import compiler, replay
+from dalle_collab.model import compiler, tape
 from dalle_collab.model.attention import BlockSparse, Dense
 from dalle_collab.model.patterns import Pattern
 from tests.model.test_generation import cached_logits
@@ -58,7 +58,7 @@ def test_without_a_compiler_the_model_warns_and_runs(monkeypatch, caplog):
     def broken(*_):
         raise RuntimeError("no C++ compiler")
 
-    monkeypatch.setattr(replay, "_recorded_inductor", broken)
+    monkeypatch.setattr(tape, "backend", broken)
     model = tiny_model(grid_size=3)
     batch = batch_for(model.settings, 1)
     expected = cached_logits(model, *batch)

@@ -4,18 +4,15 @@ Both recorders need a step that reads and writes the same tensors every time.
 """
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from dalle_collab.model import tape
 from dalle_collab.model.compiler import Compiled
 from dalle_collab.model.layers import View
 from dalle_collab.model.stack import Branch
-
-_tape: ContextVar[list[Callable[[], object]]] = ContextVar("tape")
 
 
 class CompiledStack:
@@ -24,8 +21,8 @@ class CompiledStack:
 
     def __init__(self, branches: Sequence[Branch], weights: Sequence[Tensor], like: Tensor) -> None:
         self.streams = [torch.empty_like(like), torch.empty_like(like)]
-        compiled = Compiled(_decode_in_place, backend=_recorded_inductor, dynamic=False)
-        self.calls: list[Callable[[], object]] = []
+        compiled = Compiled(_decode_in_place, backend=tape.backend, dynamic=False)
+        self.calls: tape.Tape = []
         for number, (compute, view, uses) in enumerate(branches):
             x, residual = self.streams[number % 2], self.streams[1 - number % 2]
             self.calls.append(partial(compiled, compute, view, x, residual, [weights[place] for place in uses]))
@@ -33,11 +30,9 @@ class CompiledStack:
     def __call__(self, embedded: Tensor) -> Tensor:
         for stream in self.streams:
             stream.copy_(embedded)
-        recorded: list[Callable[[], object]] = []
-        token = _tape.set(recorded)
-        for call in self.calls:
-            call()
-        _tape.reset(token)
+        with tape.recording() as recorded:
+            for call in self.calls:
+                call()
         if len(recorded) == len(self.calls):  # not so if compiling failed, or when these are already the recorded ones
             self.calls = recorded
         return (self.streams[0] + self.streams[1]) / 2
@@ -47,19 +42,6 @@ def _decode_in_place(
     compute: Callable[..., Tensor], view: View, x: Tensor, residual: Tensor, weights: list[Tensor]
 ) -> Tensor:
     return residual.copy_(compute(view, x, residual, weights))
-
-
-def _recorded_inductor(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., object]:
-    from torch import _inductor
-
-    # With a higher threshold, the gate and its GELU are worked out again for each row of the matrix that follows.
-    generated = _inductor.compile(graph, examples, {"size_asserts": False, "realize_reads_threshold": 1})
-
-    def call(*arguments: Any) -> object:
-        _tape.get().append(partial(generated, *arguments))
-        return generated(*arguments)
-
-    return call
 
 
 class CudaGraph:
