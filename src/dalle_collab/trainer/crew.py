@@ -30,8 +30,8 @@ class Crew(DeviceWorker):
         self._group, self._others, self._weights = group, range(1, group.size), _in_one_piece(model)
         self._their_states: dict[int, Mapping[str, Tensor]] = {}
         setup = {"shape": model.settings.model_dump_json(), "device": model.device.type}
-        setup |= settings.model_dump(include={"precision", "kept_layers", "seed"})
-        group.send(dict.fromkeys(self._others, setup | {"threads": torch.get_num_threads()}))
+        setup |= settings.model_dump(include={"precision", "kept_layers"}) | {"threads": torch.get_num_threads()}
+        group.send({rank: setup | {"seed": derive_seed(settings.seed, rank)} for rank in self._others})
         group.connect_devices(model.device)
 
     @property
@@ -44,8 +44,7 @@ class Crew(DeviceWorker):
 
     def compute(self, text: Tensor, image: Tensor) -> None:
         own, *shares = zip(text.tensor_split(self._group.size), image.tensor_split(self._group.size), strict=True)
-        # A view would travel with all of its storage.
-        self._group.send({rank: ("compute", t.clone(), i.clone()) for rank, (t, i) in enumerate(shares, start=1)})
+        self._group.send({rank: ("compute", *share) for rank, share in enumerate(shares, start=1)})
         self.pending_samples += len(text) - len(own[0])
         super().compute(*own)
 
@@ -73,7 +72,7 @@ class Crew(DeviceWorker):
     def restore(self, state: Mapping[str, Tensor]) -> None:
         """A rank that the backup does not know keeps its own random state, and starts from rank 0's loss scale."""
         super().restore(state)
-        scaling = {name: tensor.clone() for name, tensor in super().state().items() if name != "random"}
+        scaling = {name: tensor for name, tensor in super().state().items() if name != "random"}
         for rank in self._others:
             own = {name.partition("/")[2]: tensor for name, tensor in state.items() if name.startswith(f"{rank}/")}
             self._their_states[rank] = own
@@ -129,6 +128,6 @@ def _follower(
     group: Group, shape: str, device: str, precision: Any, kept_layers: int | None, seed: int, threads: int
 ) -> Follower:
     torch.set_num_threads(threads)
-    torch.manual_seed(derive_seed(seed, group.rank))
+    torch.manual_seed(seed)
     model = Dalle(ModelSettings.model_validate_json(shape))
     return Follower(model.configure(group.device(device), precision, kept_layers), group)

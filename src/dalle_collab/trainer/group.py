@@ -5,7 +5,6 @@ calls run on a thread of their own, and whoever waits for one also watches a pul
 thread. The first rank to leave says why in its last pulse, which ends the group.
 """
 
-import io
 import queue
 import threading
 from collections.abc import Callable
@@ -15,6 +14,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, NoReturn, Self
 
+import msgpack
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -106,7 +107,7 @@ class Group:
             dist.recv(body := torch.empty(int(length), dtype=torch.uint8), rank, self._messages)
             return body
 
-        return torch.load(io.BytesIO(self.call(receive_body).numpy().data), weights_only=True)
+        return _decode(self.call(receive_body))
 
     def reduce(self, tensor: Tensor) -> None:
         """Sum into rank 0's tensor. The others' are spoilt."""
@@ -175,5 +176,10 @@ class Group:
 
 
 def _encode(message: Any) -> Tensor:
-    torch.save(message, buffer := io.BytesIO())
-    return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
+    """Every micro-batch is a message, and `torch.save` with `torch.load` takes six times as long."""
+    packed = msgpack.packb(message, default=lambda tensor: msgpack.ExtType(0, safetensors.torch.save({"": tensor})))
+    return torch.frombuffer(bytearray(packed), dtype=torch.uint8)
+
+
+def _decode(body: Tensor) -> Any:
+    return msgpack.unpackb(body.numpy().data, ext_hook=lambda _, stored: safetensors.torch.load(stored)[""])
