@@ -20,6 +20,11 @@ from dalle_collab.launch.local import LocalSwarm
 COMMON = ["--threads", 1, "--evaluation_interval", "none", "--total_steps", 10**6]
 TRAIN = [*command_line("dalle-train"), "--device", "cpu"]
 START_SECONDS = 600
+SPEEDS = {
+    "speedup": "two ranks",
+    "ceiling": "two unrelated runs",
+    "ceiling_of_equal_shares": "twice the slower of those",
+}
 
 
 class Stopwatch(hooks.Hook):
@@ -65,24 +70,34 @@ def pause(peers):
 
 
 def samples_a_second(peers, steps):
-    """Of all `peers` together, over whole steps: reading, computing, reducing, the optimizer and backups."""
+    """Of each of `peers` at once, over whole steps: reading, computing, reducing, the optimizer and backups."""
     firsts = [len(timed_steps(peer)) for peer in peers]
     for peer in peers:
         (peer.folder / "pause").unlink()
     wait_for_steps(peers, steps + 1)
     pause(peers)
     windows = [timed_steps(peer)[first : first + steps + 1] for peer, first in zip(peers, firsts, strict=True)]
-    return sum(sum(samples for _, samples in window[1:]) / (window[-1][0] - window[0][0]) for window in windows)
+    return [sum(samples for _, samples in window[1:]) / (window[-1][0] - window[0][0]) for window in windows]
 
 
-def speeds(flags, steps, rounds):
-    """The cases take turns, so that a busy moment falls on all alike."""
+def speedups(flags, steps, rounds):
+    """The median over rounds, in which the cases take turns, so that a busy moment falls on all alike."""
     first, second = sorted(os.sched_getaffinity(0))[:2]
     with tempfile.TemporaryDirectory() as folder, LocalSwarm(Path(folder), []) as swarm:
         one, other, two = start_alone(swarm, {"one": [first], "other": [second], "two": [first, second]}, flags)
-        cases = {"one rank": [one], "two ranks": [two], "two unrelated runs": [one, other]}
-        turns = [{name: samples_a_second(peers, steps) for name, peers in cases.items()} for _ in range(rounds)]
-    return {name: statistics.median(turn[name] for turn in turns) for name in cases}
+        turns = [one_round(one, other, two, steps) for _ in range(rounds)]
+    return {name: statistics.median(turn[name] for turn in turns) for name in turns[0]}
+
+
+def one_round(one, other, two, steps):
+    """Cores differ in speed, so one rank is timed on each: before the two ranks, and after."""
+    [before], [together], [after] = (samples_a_second([peer], steps) for peer in (one, two, other))
+    alone, unrelated = (before + after) / 2, samples_a_second([one, other], steps)
+    return {
+        "speedup": together / alone,
+        "ceiling": sum(unrelated) / alone,
+        "ceiling_of_equal_shares": 2 * min(unrelated) / alone,
+    }
 
 
 def bytes_a_step(rank_counts, steps):
@@ -121,16 +136,12 @@ def main():
     options, flags = parser.parse_known_args()
     rows, figures = [], {}
     if options.only != "traffic":
-        speed = speeds(["--config", "demo", *flags], options.steps, options.rounds)
-        ratios = {name: value / speed["one rank"] for name, value in speed.items()}
-        rows += [{"measure": "samples/s", "of": name, "value": speed[name], "ratio": ratios[name]} for name in speed]
-        figures |= {"speedup": ratios["two ranks"], "ceiling": ratios["two unrelated runs"]}
+        figures |= speedups(["--config", "demo", *flags], options.steps, options.rounds)
+        rows += [{"measure": SPEEDS[name], "ratio": ratio} for name, ratio in figures.items()]
     if options.only != "speed":
         carried = bytes_a_step([1, 2, 4], steps=3 * options.steps)
         for ranks, size in carried.items():
-            rows.append(
-                {"measure": "MB a step", "of": f"{ranks} x cpu", "value": size / 1e6, "ratio": size / carried[1]}
-            )
+            rows.append({"measure": f"{ranks} x cpu carry {size / 1e6:.2f} MB a step", "ratio": size / carried[1]})
         figures |= {f"traffic_ratio_{ranks}_ranks": carried[ranks] / carried[1] for ranks in (2, 4)}
     report(rows, **figures)
 
