@@ -2,31 +2,20 @@
 
 import argparse
 import sys
-import time
 
 import torch
 
+from benchmarks.support.model_runs import SIZES, seconds_of
 from benchmarks.support.report import report
-from dalle_collab.config.model import ModelSettings
 from dalle_collab.model import Dalle
 from dalle_collab.optim import Lamb8bit
 
-SIZES = {
-    "paper": ModelSettings(),
-    "small": ModelSettings(depth=16, dim=512, heads=8, text_seq_length=64, grid_size=16),
-    "odd": ModelSettings(depth=7, dim=332, heads=5, dim_head=42, vocab_size=5003, codebook_size=777),
-}
 SETTINGS = {"lr": 0.0025, "betas": (0.9, 0.96), "eps": 1e-6, "weight_decay": 0.045}
 
 
 def fastest_step(optimizer, repeats):
     optimizer.step()  # compiles and allocates
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        optimizer.step()
-        seconds.append(time.perf_counter() - start)
-    return min(seconds)
+    return min(seconds_of(optimizer.step) for _ in range(repeats))
 
 
 def state_bytes(optimizer):
@@ -41,7 +30,7 @@ def main():
     sys.modules["kernels"] = None  # or importing bitsandbytes fetches a kernel from the Hub
     from bitsandbytes.optim import LAMB8bit
 
-    parameters = list(Dalle(SIZES[size]).parameters())
+    parameters = list(Dalle(SIZES[size][0]).parameters())
     for parameter in parameters:
         parameter.grad = torch.randn_like(parameter) * 1e-3
     count = sum(parameter.numel() for parameter in parameters)
