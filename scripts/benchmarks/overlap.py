@@ -1,6 +1,6 @@
 """The share of a trainer's time that goes into samples that are applied, with paper-size gradients on home uplinks.
 
-The baseline's four peers need about 20 GB of memory.
+The baseline needs about 6 GB of memory for each trainer.
 """
 
 import argparse
@@ -12,18 +12,17 @@ from benchmarks.support.network import Network
 from benchmarks.support.processes import Fleet, averaging_of, shapes_of, steps_of
 from benchmarks.support.report import report
 
-TRAINERS = 4
 UPLINK_MEGABITS = 20
 STEP_SECONDS = 90
 BATCH = 8
 
 
-def measure(module, steps):
+def measure(module, steps, trainers):
     run = averaging_of("paper")
-    seconds_a_sample = STEP_SECONDS * TRAINERS / run["target_batch_size"]
+    seconds_a_sample = STEP_SECONDS * trainers / run["target_batch_size"]
     options = {"shapes": shapes_of("paper"), "batch": BATCH, "seconds": BATCH * seconds_a_sample, "run": run}
     with tempfile.TemporaryDirectory() as folder, Network() as network, Fleet(Path(folder), network) as fleet:
-        for _ in range(TRAINERS):
+        for _ in range(trainers):
             fleet.add(module, **options)
         for peer in fleet.peers:  # joining is not what is measured, so the links narrow only afterwards
             peer.wait_for("address", 900)
@@ -68,6 +67,7 @@ def report_staleness(steps, learning_rate):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, help="3, or for staleness 120")
+    parser.add_argument("--trainers", type=int, default=4)
     parser.add_argument("--learning_rate", type=float, default=0.04, help="for staleness")
     parser.add_argument("--only", choices=["ours", "baseline", "staleness"])
     options = parser.parse_args()
@@ -75,7 +75,9 @@ def main():
         return report_staleness(options.steps or 120, options.learning_rate)
     modules = {"ours": "synthetic", "baseline": "stock"}
     results = {
-        name: measure(module, options.steps or 3) for name, module in modules.items() if options.only in (None, name)
+        name: measure(module, options.steps or 3, options.trainers)
+        for name, module in modules.items()
+        if options.only in (None, name)
     }
     keys = {"ours": "utilization", "baseline": "baseline_utilization"}
     rows = [{"system": name, **result} for name, result in results.items()]
