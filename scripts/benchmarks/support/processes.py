@@ -39,11 +39,13 @@ class Fleet(LocalSwarm):
         return {name: host.bytes_sent() for name, host in self.hosts.items()}
 
     def stop(self, *peers):
-        descendants = [child for peer in peers for child in family(peer)[1:]]
+        processes = [process for peer in peers for process in family(peer)]
         stop([peer.process for peer in peers], grace=3)
-        for child in descendants:  # stock hivemind leaves its own behind
+        for process in processes:  # stock hivemind leaves its children behind, and gigabytes of shared memory
             with suppress(psutil.NoSuchProcess):
-                child.kill()
+                process.kill()
+            for file in Path("/dev/shm").glob(f"torch_{process.pid}_*"):
+                file.unlink(missing_ok=True)
 
 
 def until(condition, healthy, seconds=3600, period=0.2):
