@@ -29,7 +29,7 @@ class Crew(DeviceWorker):
         super().__init__(model)
         self._group, self._others, self._weights = group, range(1, group.size), _in_one_piece(model)
         self._their_states: dict[int, Mapping[str, Tensor]] = {}
-        setup = {"shape": model.settings.model_dump_json(), "device": model.device.type}
+        setup: dict[str, Any] = {"shape": model.settings.model_dump_json(), "device": model.device.type}
         setup |= settings.model_dump(include={"precision", "kept_layers"}) | {"threads": torch.get_num_threads()}
         group.send({rank: setup | {"seed": derive_seed(settings.seed, rank)} for rank in self._others})
         group.connect_devices(model.device)
