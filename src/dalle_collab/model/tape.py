@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 Tape = list[Callable[[], object]]
 
 _tape: ContextVar[Tape] = ContextVar("tape")
-_kernels: ContextVar[Tape] = ContextVar("kernels")
+_kernels: ContextVar[Tape] = ContextVar("kernels")  # apart, so that playing back records nothing
 
 
 @contextmanager
