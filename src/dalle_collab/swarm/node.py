@@ -10,11 +10,10 @@ import fcntl
 import tempfile
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import uvloop
 from hivemind.dht.node import DHTNode
 from hivemind.dht.routing import DHTID
 from hivemind.p2p import P2PDaemonError, PeerID
@@ -59,14 +58,14 @@ class Node:
         self.initial_peers.pop(self.name, None)
         self._book = addresses.AddressBook(settings.output_dir / f"{gate.role}.peers.json")
         self._inbox = Inbox(gate)
-        self._loop = uvloop.new_event_loop()
+        self._loop = asyncio.new_event_loop()
         self._cleanup, self._has_stopped = ExitStack(), False
 
     def __enter__(self) -> Self:
         with ExitStack() as cleanup:
             self._take_folder(cleanup)
             sockets = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix=liveness.scratch_prefix())))
-            threading.Thread(target=self._loop.run_forever, name="swarm", daemon=True).start()
+            threading.Thread(target=self._run_loop, name="swarm", daemon=True).start()
             cleanup.callback(self._stop)
             self.run(self._start(sockets))
             self._cleanup = cleanup.pop_all()
@@ -86,7 +85,8 @@ class Node:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     def soon(self, callback: Callable[..., object], *arguments: object) -> None:
-        self._loop.call_soon_threadsafe(callback, *arguments)
+        with suppress(RuntimeError):  # the loop is closed once this peer has left
+            self._loop.call_soon_threadsafe(callback, *arguments)
 
     def keep_running(self, coroutine: Coroutine[Any, Any, None]) -> None:
         """Start a job that this peer cannot do without. Its error surfaces through `failure`."""
@@ -119,6 +119,10 @@ class Node:
             raise UserError(
                 f"another {self.gate.role} is using {self.settings.output_dir}; give this one its own --output_dir"
             ) from None
+
+    def _run_loop(self) -> None:
+        with closing(self._loop):
+            self._loop.run_forever()
 
     async def _start(self, sockets: Path) -> None:
         settings = self.settings

@@ -8,14 +8,15 @@ them, travel here as guarded and bounded streams.
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing, suppress
 from pathlib import Path
 from typing import Any, Self
 
 from google.protobuf.message import DecodeError
-from hivemind.p2p import P2P, P2PContext, P2PDaemonError, P2PHandlerError, PeerID
+from hivemind.p2p import P2P, P2PContext, P2PDaemonError, P2PHandlerError, PeerID, PeerInfo
 from hivemind.p2p.p2p_daemon_bindings.datastructures import StreamInfo
-from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
+from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure, raise_if_failed, read_pbmsg_safe, write_pbmsg
+from hivemind.proto.p2pd_pb2 import ConnectRequest, Request, Response, StreamOpenRequest
 from hivemind.utils.multiaddr import Multiaddr
 
 from dalle_collab.swarm.channel import CallFailed, Channel, Declined, Throttle
@@ -48,34 +49,40 @@ class Transport(P2P):
         return self
 
     async def dial(self, peer: str, addresses: Iterable[str]) -> bool:
+        places = [Multiaddr(address).to_bytes() for address in addresses]
+        request = ConnectRequest(peer=PeerID.from_base58(peer).to_bytes(), addrs=places)
         try:
-            async with asyncio.timeout(self.silence):
-                await self._client.connect(PeerID.from_base58(peer), [Multiaddr(address) for address in addresses])
+            async with asyncio.timeout(self.silence), self._ask_daemon(Request(type=Request.CONNECT, connect=request)):
+                return True
         except _DAEMON_ERRORS as error:
             log.debug("could not dial %s: %r", peer, error)
             return False
-        return True
+
+    async def list_peers(self) -> list[PeerInfo]:
+        async with self._ask_daemon(Request(type=Request.LIST_PEERS)) as (response, _, _):
+            return [PeerInfo.from_protobuf(info) for info in response.peers]
 
     async def daemon_exited(self) -> None:
         await self._child.wait()
 
     @asynccontextmanager
     async def call(self, peer: str, name: str, guarded: bool = True) -> AsyncIterator[Channel]:
-        try:
-            async with asyncio.timeout(self.silence):
-                _, reader, writer = await self.call_binary_stream_handler(PeerID.from_base58(peer), f"dalle/{name}")
-        except _DAEMON_ERRORS as error:
-            raise CallFailed(f"cannot be reached: {error}") from error
-        channel = Channel(peer, reader, writer, self.silence, self.throttle)
-        try:
-            if guarded:
-                await channel.send_frame(self.gate.own_pass())
-                channel.check_greeting = lambda shown: self.gate.admit(peer, shown)
-            yield channel
-        except Refused as refusal:
-            raise CallFailed(f"is not admitted: {refusal}") from refusal
-        finally:
-            channel.close()
+        request = StreamOpenRequest(peer=PeerID.from_base58(peer).to_bytes(), proto=[f"dalle/{name}"])
+        async with AsyncExitStack() as cleanup:
+            try:
+                async with asyncio.timeout(self.silence):
+                    stream = self._ask_daemon(Request(type=Request.STREAM_OPEN, streamOpen=request))
+                    _, reader, writer = await cleanup.enter_async_context(stream)
+            except _DAEMON_ERRORS as error:
+                raise CallFailed(f"cannot be reached: {error}") from error
+            channel = cleanup.enter_context(closing(Channel(peer, reader, writer, self.silence, self.throttle)))
+            try:
+                if guarded:
+                    await channel.send_frame(self.gate.own_pass())
+                    channel.check_greeting = lambda shown: self.gate.admit(peer, shown)
+                yield channel
+            except Refused as refusal:
+                raise CallFailed(f"is not admitted: {refusal}") from refusal
 
     async def serve(self, name: str, handler: Handler, guarded: bool = True, read_only: bool = False) -> None:
         """Answer calls to `name`. A handler raises Declined to say no. Monitors may make `read_only` calls alone."""
@@ -147,3 +154,16 @@ class Transport(P2P):
                 raise P2PHandlerError(str(error)) from error
 
         return responses()
+
+    @asynccontextmanager
+    async def _ask_daemon(
+        self, request: Request
+    ) -> AsyncIterator[tuple[Response, asyncio.StreamReader, asyncio.StreamWriter]]:
+        """hivemind leaves a failed request's connection to the garbage collector, which closes it from any thread."""
+        reader, writer = await self._client.control.daemon_connector.open_connection()
+        with closing(writer):
+            await write_pbmsg(writer, request)
+            response = Response()
+            await read_pbmsg_safe(reader, response)
+            raise_if_failed(response)
+            yield response, reader, writer
