@@ -121,6 +121,7 @@ class Node:
             ) from None
 
     def _run_loop(self) -> None:
+        self._loop.set_exception_handler(_report_unless_disconnected)
         with closing(self._loop):
             self._loop.run_forever()
 
@@ -204,3 +205,9 @@ class Node:
         self._has_stopped = True
         asyncio.run_coroutine_threadsafe(unwind(), self._loop).result()
         self.soon(self._loop.stop)
+
+
+def _report_unless_disconnected(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A broken connection fails its call. asyncio keeps a copy of that error, and may report it as never retrieved."""
+    if not isinstance(context.get("exception"), ConnectionError):
+        loop.default_exception_handler(context)
