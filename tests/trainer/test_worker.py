@@ -6,9 +6,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from dalle_collab import device as devices
+from dalle_collab.cli.main import parse
 from dalle_collab.config.model import ModelSettings
 from dalle_collab.data import Batch
+from dalle_collab.device.memory import CONTEXT_BYTES
 from dalle_collab.model import Dalle
+from dalle_collab.optim.muon import Muon
 from dalle_collab.replica import accumulator
 from dalle_collab.replica.accumulator import INITIAL_LOSS_SCALE, GradientAccumulator
 from dalle_collab.replica.layout import Layout
@@ -178,13 +182,17 @@ class PeakMemory(TorchDispatchMode):
         super().__init__()
         self.peak, self._live = 0, {}
 
+    @property
+    def held(self):
+        return sum(self._live.values())
+
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         result = function(*arguments, **(options or {}))
         for storage in (leaf.untyped_storage() for leaf in tree_leaves(result) if torch.is_tensor(leaf)):
             if id(storage) not in self._live:
                 self._live[id(storage)] = storage.nbytes()
                 weakref.finalize(storage, self._live.pop, id(storage))
-        self.peak = max(self.peak, sum(self._live.values()))
+        self.peak = max(self.peak, self.held)
         return result
 
 
@@ -200,6 +208,25 @@ def test_paper_fits_a_4_gb_card_and_a_micro_batch_never_waits_for_it(monkeypatch
     print(f"peak: {memory.peak / 1e9:.2f} GB")
     weights, context_and_slack = 4 * 125_894_244, 2**30
     assert 2.5 * weights < memory.peak < 4 * 2**30 - context_and_slack
+
+
+def test_small_with_local_steps_fits_a_4_gb_card(monkeypatch):
+    """With as many layers kept as the model chooses, and captions that have no padding to skip."""
+    run, room = parse("dalle-train", ["--config", "small"]).shared, int(4e9) - CONTEXT_BYTES
+    monkeypatch.setattr(GradientAccumulator, "_current_state", lambda _: {})
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *_: torch.ones(()))
+    with PeakMemory() as memory:
+        monkeypatch.setattr(devices, "spare_memory", lambda _: int(0.85 * (room - memory.held)))
+        with torch.device("meta"):
+            model = Dalle(run.model).configure("cpu", "fp16", compiled=False)
+        worker, optimizer = DeviceWorker(model.to("meta"), is_stepped=True), Muon(model, run.optimizer)
+        worker.settle(size := batch_size.repeatable_batch_size(model, run.optimizer.local_batch_size))
+        tiny.compute(worker, Batch(torch.full([size, 64], 2), torch.ones(size, 256).long(), torch.zeros(size)))
+        for name, parameter in model.named_parameters():
+            parameter.grad = worker.accumulator.gradients[name]
+        optimizer.step()
+    print(f"peak: {memory.peak / 1e9:.2f} GB, at {size} samples with {model.kept_layers} layers kept")
+    assert 3 * 4 * sum(parameter.numel() for parameter in model.parameters()) < memory.peak < room
 
 
 @pytest.mark.gpu
