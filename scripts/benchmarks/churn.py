@@ -37,26 +37,32 @@ def main():
         def steps_together():
             return sum(step["trainers"] == TRAINERS for step in steps_of(auxiliary))
 
+        def readings():
+            """With local steps a row is in each fragment's round, so one fragment's are enough."""
+            return [
+                tuple(map(tuple, step["spans"])) for step in steps_of(auxiliary)[:: 1 if rule == "gradients" else 4]
+            ]
+
         auxiliary = swarm.start_auxiliary()
         trainers = [newcomer() for _ in range(TRAINERS)]
         until(lambda: steps_together() >= STEPS_TOGETHER, swarm.peers, period=1)
         together, first = steps_together(), last_step(auxiliary)
-        for step in range(first, first + STEPS_OF_CHURN, STEPS_BETWEEN_DEPARTURES):
+        for step in itertools.count(first, STEPS_BETWEEN_DEPARTURES):
+            if step >= first + STEPS_OF_CHURN and sum(map(spans.count, readings())) >= size:
+                break
             leaver = trainers.pop(chance.randrange(len(trainers)))
             chance.choice([leaver.process.kill, leaver.process.terminate])()
             trainers.append(newcomer())
             until(lambda step=step: last_step(auxiliary) >= step + STEPS_BETWEEN_DEPARTURES, [auxiliary, *trainers])
         identical = end_identical(swarm, auxiliary, trainers)
-        steps = steps_of(auxiliary)
-    # With local steps a row is in each fragment's round, so one fragment's are enough.
-    readings = [tuple(map(tuple, step["spans"])) for step in steps[:: 1 if rule == "gradients" else 4]]
-    applied = list(itertools.accumulate(map(spans.count, readings)))
-    first_pass = readings[: 1 + sum(total < size for total in applied)]  # with the round in which it ends
+        steps, read = last_step(auxiliary), readings()
+    applied = list(itertools.accumulate(map(spans.count, read)))
+    first_pass = read[: 1 + sum(total < size for total in applied)]  # with the round in which it ends
     seen, samples = spans.union(*first_pass), applied[len(first_pass) - 1]
     figures = {
         "steps_with_twelve": together,
-        "steps": len(steps),
-        "departures": STEPS_OF_CHURN // STEPS_BETWEEN_DEPARTURES,
+        "steps": steps,
+        "departures": (step - first) // STEPS_BETWEEN_DEPARTURES,
         "identical": identical,
         "passes": applied[-1] / size,
         "first_pass_seen": spans.count(spans.difference(seen, [(size, 2**53)])) / size,

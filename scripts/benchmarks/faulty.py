@@ -10,41 +10,18 @@ from dalle_collab.pretrained import Pretrained
 from tests.support.faults import KINDS
 from tests.support.instrumented import RULES, InstrumentedSwarm
 from tests.support.presets import GRADIENTS
-from tests.support.processes import last_step, until
+from tests.support.processes import until
 
 HEALTHY, FAULTY = 5, 3
 RUINED_RATIO = 1.1
-STEPS = {"gradients": 60, "local_steps": 160}
-MODEL = [
-    "--config",
-    GRADIENTS,
-    "--depth",
-    2,
-    "--dim",
-    48,
-    "--heads",
-    2,
-    "--dim_head",
-    24,
-    "--evaluation_interval",
-    "none",
-]
+MODEL = ["--config", GRADIENTS, "--depth", 2, "--dim", 48, "--heads", 2, "--dim_head", 24]
+# In samples, so that the healthy trainers do the same work however long the rounds take.
+LENGTH = ["--total_samples", 10_240, "--warmup_samples", 1024, "--total_steps", 10**5, "--warmup_steps", 0]
 
 
-def loss_with(fault, aggregation, rule, steps):
-    shared = [
-        *MODEL,
-        *RULES[rule],
-        "--total_steps",
-        steps,
-        "--target_batch_size",
-        256,
-        "--aggregation",
-        aggregation,
-        "--overlap",
-        False,
-    ]
-    with tempfile.TemporaryDirectory() as folder, InstrumentedSwarm(Path(folder), shared, pace=0.1) as swarm:
+def loss_with(fault, aggregation, rule):
+    shared = [*MODEL, *LENGTH, *RULES[rule], "--aggregation", aggregation, "--evaluation_interval", "none"]
+    with tempfile.TemporaryDirectory() as folder, InstrumentedSwarm(Path(folder), shared, pace=0.25) as swarm:
         auxiliary = swarm.start_auxiliary()
         faults = [None] * HEALTHY + [fault] * (FAULTY if fault else 0)
         for number, own_fault in enumerate(faults):
@@ -55,13 +32,11 @@ def loss_with(fault, aggregation, rule, steps):
             trainer.wait_for("Paused")
         for trainer in swarm.peers[1:]:
             (trainer.folder / "pause").unlink()
-        until(lambda: last_step(auxiliary) >= steps or "halted" in auxiliary.output(), swarm.peers[:1])
+        until(lambda: swarm.peers[1].process.poll() is not None or "halted" in auxiliary.output(), [])
         swarm.stop(auxiliary)
-        if last_step(auxiliary) < steps:
+        if swarm.peers[1].process.poll() != 0:
             return float("inf")
-        trained = Pretrained(swarm.folder / "checkpoints")
-        assert trained.checkpoint.step == steps
-        return held_out_loss(trained.model, inputs_of("demo", WORKSHOP))
+        return held_out_loss(Pretrained(swarm.folder / "checkpoints").model, inputs_of("demo", WORKSHOP))
 
 
 def main():
@@ -70,10 +45,9 @@ def main():
     parser.add_argument("--aggregations", nargs="+", choices=["robust", "mean"], default=["robust", "mean"])
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     options = parser.parse_args()
-    run = options.rule, STEPS[options.rule]
-    alone = loss_with(None, "robust", *run)
+    alone = loss_with(None, "robust", options.rule)
     rows = [
-        {"fault": kind} | {how: loss_with(kind, how, *run) / alone for how in options.aggregations}
+        {"fault": kind} | {how: loss_with(kind, how, options.rule) / alone for how in options.aggregations}
         for kind in options.kinds
     ]
     worst = max(row.get("robust", 0) for row in rows)

@@ -110,11 +110,12 @@ class Reducer:
         }
         is_robust, memory = self._settings.aggregation == "robust", self._rule.memory
         for panel in self._panels(works.keys() - rejected.keys()):
-            outliers = screen(_whole_gram(grams, panel), [senders[peer] for peer in panel], is_robust, memory)
+            gram, members = _whole_gram(grams, panel), [senders[peer] for peer in panel]
+            outliers = screen(gram, members, is_robust, memory)
             rejected |= {panel[index]: why for index, why in outliers.items()}
-        for panel in self._panels(works.keys() - rejected.keys()) if is_robust and self._rule.is_local else ():
-            for index, usual in overstated(_whole_gram(grams, panel), [senders[p] for p in panel], memory).items():
-                samples[panel[index]] = min(samples[panel[index]], usual)
+            if is_robust and self._rule.is_local:
+                for index, usual in overstated(gram, members, memory, outliers).items():
+                    samples[panel[index]] = min(samples[panel[index]], usual)
         counted = {peer: samples[peer] for peer in works if peer not in rejected}
         total = sum(counted.values())
         if not self._is_enough(total):

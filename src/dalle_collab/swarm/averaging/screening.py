@@ -6,7 +6,7 @@ Outliers are left out whole, so a healthy round gives exactly the sample-weighte
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,19 +51,20 @@ def screen(gram: Array, senders: Sequence[Sender], robust: bool, memory: float =
     return rejected
 
 
-def overstated(gram: Array, senders: Sequence[Sender], memory: float) -> dict[int, int]:
+def overstated(gram: Array, senders: Sequence[Sender], memory: float, rejected: Container[int] = ()) -> dict[int, int]:
     """Senders of local changes that are too straight for their samples, each with the usual count to take instead.
 
     Taken at their word, they would carry the replica many times further than any trainer went, and it would diverge.
     It is no offence, since a fast trainer's change looks so too while the learning rate rises.
     """
-    if len({sender.invite for sender in senders}) < MIN_VOTERS:
+    kept = np.array([index for index in range(len(senders)) if index not in rejected], int)
+    if len({senders[index].invite for index in kept}) < MIN_VOTERS:
         return {}
-    (samples, votes), squares = _samples_and_votes(senders), np.diag(gram)
+    (samples, votes), squares = _samples_and_votes([senders[index] for index in kept]), np.diag(gram)[kept]
     usual = _median(samples, votes)
     is_long = samples + memory >= LONGER_WALK * (usual + memory)
     is_straight = squares > STRAIGHT_WALK * _median(squares, votes)
-    return dict.fromkeys(np.flatnonzero(is_long & is_straight).tolist(), int(usual))
+    return dict.fromkeys(kept[is_long & is_straight].tolist(), int(usual))
 
 
 def _samples_and_votes(senders: Sequence[Sender]) -> tuple[Array, Array]:
