@@ -18,10 +18,10 @@ def read_bandwidth():
 
 
 def bytes_a_token(settings, dtype):
-    """A bf16 model's weights are read in 8 bits."""
+    """The weights are read in 8 bits."""
     text_cache = 2 * settings.depth * settings.text_positions * settings.heads * settings.dim_head
     weights = settings.weights_a_position + settings.dim * settings.codebook_size
-    return (1 if dtype == torch.bfloat16 else dtype.itemsize) * weights + dtype.itemsize * text_cache
+    return weights + dtype.itemsize * text_cache
 
 
 def main():
@@ -36,7 +36,7 @@ def main():
     for batch in (1, *options.batches):
         ours = apart(generate_ours, settings, batch, options.cells)
         baseline = apart(generate_baseline, settings, batch, options.baseline_cells)
-        for name, run in (("dalle-pytorch, fp32", baseline), (f"ours, {ours['precision']}", ours)):
+        for name, run in (("dalle-pytorch, fp32", baseline), ("ours, 8-bit weights", ours)):
             speedup = baseline["seconds"] / run["seconds"]
             timing = {"cells timed": run["cells"], "start, s": run["start_seconds"]}
             rows.append({"": name, "batch": batch, "tokens/s": batch / run["seconds"], "speedup": speedup, **timing})

@@ -24,7 +24,7 @@ def distances():
         "noise": np.random.default_rng(0).integers(256, size=others.shape, dtype=np.uint8),
     }
     checkpoint = Trial(WORKSHOP, "demo", 0, **of_length(SAMPLES)).pretrained().checkpoint
-    for name, precision in {"drawn_exactly": "fp32", "drawn_in_8_bits": "bf16"}.items():
+    for name, precision in {"drawn_exactly": "fp32", "drawn_in_8_bits": "auto"}.items():
         sets[name] = draw(Pretrained(checkpoint, precision=precision), held_out.captions, top_k=TOP_K)
     return {name: kernel_distance(features()(pictures), held_out.features) for name, pictures in sets.items()}
 

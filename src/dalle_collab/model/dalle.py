@@ -96,7 +96,7 @@ class Dalle(nn.Module):
         if kept_layers is not None and kept_layers < 0:
             raise UserError("kept_layers cannot be negative")
         device = devices.resolve_device(device)
-        self.precision = devices.resolve_precision(precision, device)
+        self.precision, self.is_exact = devices.resolve_precision(precision, device), precision == "fp32"
         self.kept_layers = kept_layers
         self._compiled = compiled
         self._spare_memory: dict[torch.device, int] = {}

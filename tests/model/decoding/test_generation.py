@@ -42,6 +42,15 @@ def test_decoding_in_bf16_is_about_as_near_to_fp32_as_the_full_pass_is():
     assert (cached_logits(model, text, image) - exact).norm() < 2 * (model.logits(text, image)[1] - exact).norm()
 
 
+def test_a_cpu_without_bf16_reads_8_bit_weights_unless_fp32_is_asked_for(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)
+    model = tiny_model()
+    text, image = batch_for(model.settings, 3)
+    exact = model.logits(text, image)[1]
+    asked, chosen = (cached_logits(model.configure("cpu", how), text, image) for how in ("fp32", "auto"))
+    assert (asked - exact).norm() < 1e-5 * exact.norm() < (chosen - exact).norm() < 0.02 * exact.norm()
+
+
 def test_decoding_leaves_torchs_threads_as_they_were():
     model, threads = tiny_model(grid_size=2), torch.get_num_threads()
     model.generate(batch_for(model.settings)[0])

@@ -29,6 +29,7 @@ class Model(Protocol):
     tokens: nn.Linear
     norm: nn.LayerNorm
     angles: Tensor
+    is_exact: bool
 
     @property
     def device(self) -> torch.device: ...
@@ -54,7 +55,7 @@ class Decoder:
         self.threads: Callable[[], AbstractContextManager] = nullcontext
         dtype, attending_view, plain_view = model.dtype, AttendingCellView, CellView
         if on_cpu.suits(device, dtype):
-            self.weights, dtype = list(map(on_cpu.prepared, self.weights)), torch.float32
+            self.weights, dtype = [on_cpu.prepared(x, model.is_exact) for x in self.weights], torch.float32
             attending_view, plain_view = on_cpu.CpuAttendingCellView, on_cpu.CpuCellView
             self.threads = on_cpu.torchs_threads
 

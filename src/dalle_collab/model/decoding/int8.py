@@ -19,7 +19,8 @@ from torch import Tensor
 from dalle_collab.util.prefetch import prefetch
 
 LEVELS = 127
-ROWS, OUTPUTS, LANES = 2, 4, 32  # of a tile
+ROWS, OUTPUTS, MOST_LANES = 2, 4, 32  # of a tile
+LANES = MOST_LANES if torch.cpu.get_capabilities().get("avx512_bw") else 16  # so that its sums stay in registers
 TILES_AHEAD = 2
 
 
@@ -31,7 +32,7 @@ class Int8Matrix:
     def __init__(self, weight: Tensor) -> None:
         scales = (weight.abs().amax(1).float() / LEVELS).clamp(min=torch.finfo().tiny)
         codes = (weight / scales[:, None]).round_().to(torch.int8)
-        codes = F.pad(codes, (0, -codes.shape[1] % LANES, 0, -len(codes) % OUTPUTS))
+        codes = F.pad(codes, (0, -codes.shape[1] % MOST_LANES, 0, -len(codes) % OUTPUTS))
         # The copy streams faster, since numpy asks the kernel for huge pages and torch does not.
         self._codes, self._scales = codes.numpy().copy(), scales.numpy()
 

@@ -30,9 +30,8 @@ def torchs_threads() -> Iterator[None]:
         yield
 
 
-def prepared(weight: Tensor) -> Int8Matrix | Tensor:
-    """A model in fp32 is asked to be exact, so only one in bf16 loses bits."""
-    return Int8Matrix(weight) if weight.ndim == 2 and weight.dtype == torch.bfloat16 else weight.float()
+def prepared(weight: Tensor, is_exact: bool) -> Int8Matrix | Tensor:
+    return Int8Matrix(weight) if weight.ndim == 2 and not is_exact else weight.float()
 
 
 class CpuCellView(CellView):
