@@ -10,16 +10,19 @@ import psutil
 import pytest
 
 from dalle_collab.config.peer import PeerSettings
+from dalle_collab.swarm.net import neighbours
+from dalle_collab.swarm.net.addresses import AddressBook
 from dalle_collab.swarm.net.channel import CallFailed
 from dalle_collab.swarm.net.handshake import check_version_and_clock
+from dalle_collab.swarm.net.neighbours import Neighbours
 from dalle_collab.swarm.net.node import Node
 from dalle_collab.swarm.net.transport import P2P, ControlFailure, Request
 from dalle_collab.trust.keys import Key
 from dalle_collab.trust.passes import Gate
 
 
-def make_node(folder, *initial_peers):
-    settings = PeerSettings(output_dir=folder)
+def make_node(folder, *initial_peers, **settings):
+    settings = PeerSettings(output_dir=folder, **settings)
     gate = Gate(Key.load_or_create(settings.identity_of("auxiliary")), "auxiliary", folder.name)
     return Node(settings, gate, initial_peers)
 
@@ -98,3 +101,28 @@ def test_a_node_that_has_left_holds_no_descriptors(swarm, tmp_path):
         pass
     swarm.until(lambda: psutil.Process().num_fds() <= before, seconds=20)
     node.soon(pytest.fail, "a late callback is dropped")
+
+
+def test_a_peer_that_misses_all_its_neighbours_greets_a_few_at_a_time(swarm, tmp_path, monkeypatch):
+    """They may only be busy, and a crowd that greets all of them at once keeps them so."""
+    remembered, greeted = {Key().name: ["/ip4/127.0.0.1/tcp/1"] for _ in range(20)}, []
+    AddressBook(tmp_path / "auxiliary.peers.json").remember(0, remembered)
+
+    async def reconnect(_, dht, peer, places):
+        greeted.append(peer)
+
+    monkeypatch.setattr(Neighbours, "_reconnect", reconnect)
+    monkeypatch.setattr(neighbours, "RECONNECT_PERIOD", 600)
+    with make_node(tmp_path) as node:
+        swarm.until(lambda: greeted)
+        node.run(asyncio.sleep(0.1))
+    assert 0 < len(greeted) < 5
+
+
+def test_a_client_joins_without_meeting_every_reachable_peer(tmp_path):
+    with (
+        make_node(tmp_path / "first") as first,
+        make_node(tmp_path / "second", *first.addresses) as second,
+        make_node(tmp_path / "client", *first.addresses, client_mode=True) as client,
+    ):
+        assert list(client.run(client.transport.connections([first.name, second.name]))) == [first.name]

@@ -10,7 +10,7 @@ from statistics import median_low
 from dalle_collab.config.run import AveragingSettings
 from dalle_collab.records import Author, Head, Notice, Record, Status
 from dalle_collab.swarm.membership.fork_choice import agreed_head
-from dalle_collab.swarm.net.board import LOOKUP_PERIOD, Board, Entry
+from dalle_collab.swarm.net.board import Board, Entry
 from dalle_collab.swarm.net.tasks import Signal
 from dalle_collab.trust.passes import Gate
 
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 PEERS_AT_FULL_RATE = 16
 _SPEED_SPREAD = 100.0
 _BEATS_PER_NOTICE = 2
-_BEATS_PER_LOOKUP = 5  # each holder that a lookup meets sends every heartbeat
+_CROWD_DECAY = 0.9  # in a beat; heartbeats that go missing in a jam must not make everyone beat faster
 _STANDING_SECONDS = 240.0
 
 
@@ -60,6 +60,7 @@ class Roster:
         self.agreed: Head | None = None
         self.notices: dict[str, Notice] = {}
         self._has_met_a_keeper = self._has_said_it_waits = False
+        self._crowd = 0.0
         self._received: dict[str, float] = {}
         self._standing: dict[type[Record], tuple[Record, float]] = {}
         self._beaten = self._awake_since = time.monotonic()
@@ -70,7 +71,7 @@ class Roster:
 
     @property
     def period(self) -> float:
-        return self.settings.heartbeat_period * max(1.0, len(self.statuses) / PEERS_AT_FULL_RATE)
+        return self.settings.heartbeat_period * max(1.0, max(len(self.statuses), self._crowd) / PEERS_AT_FULL_RATE)
 
     @property
     def lifetime(self) -> float:
@@ -88,7 +89,8 @@ class Roster:
             if time.monotonic() - self._beaten >= self.lifetime:
                 self._awake_since = time.monotonic() + self.lifetime
             self._beaten = time.monotonic()
-            self.board.lookup_period = max(LOOKUP_PERIOD, _BEATS_PER_LOOKUP * self.period)
+            self._crowd = max(len(self.statuses), _CROWD_DECAY * self._crowd)
+            self.board.pace(self.period)
             self.publish()
             self.board.poll(Status)
             if beats % _BEATS_PER_NOTICE == 0:

@@ -20,7 +20,8 @@ from dalle_collab.trust.passes import CLOCK_TOLERANCE, PASS_SECONDS, Gate, Refus
 REPLICAS = 3
 MAX_LIFETIME = PASS_SECONDS / 2
 """A record never outlives the pass inside it."""
-LOOKUP_PERIOD = 5.0
+POLLS_PER_LOOKUP = 5  # each holder that a lookup meets sends every record
+_LOOKUP_SECONDS, _ANSWER_SECONDS = 5.0, 3.0
 _KINDS: dict[str, tuple[type[Record], int]] = {
     Status.tag: (Status, 2**12),
     Notice.tag: (Notice, 2**18),
@@ -121,12 +122,18 @@ class Board:
 
     def __init__(self, dht: DHTNode, inbox: Inbox, run: str) -> None:
         self._dht, self._inbox, self._run = dht, inbox, run
-        self.changed, self.lookup_period = inbox.changed, LOOKUP_PERIOD
+        self.changed, self._lookup_period = inbox.changed, _LOOKUP_SECONDS
         self._holders: dict[DHTID, list[PeerID]] = {}
         self._looked_up: dict[DHTID, float] = {}
         self._turns: dict[DHTID, itertools.count[int]] = defaultdict(itertools.count)
         self._latest: dict[DHTID, DHTRecord] = {}
         self._background = BackgroundTasks()
+
+    def pace(self, period: float) -> None:
+        """Records will be polled this often. A holder that is busy has as long to answer, since giving up on it brings
+        lookups and greetings, which make it busier."""
+        self._lookup_period = max(_LOOKUP_SECONDS, POLLS_PER_LOOKUP * period)
+        self._dht.protocol.wait_timeout = max(_ANSWER_SECONDS, period)
 
     def read[Kind: Record](self, kind: type[Kind]) -> dict[Author, Entry[Kind]]:
         return self._inbox.read(self._run, kind)
@@ -156,7 +163,7 @@ class Board:
         await asyncio.gather(*(self._look_up(_key(self._run, kind.tag)) for kind in kinds))
 
     def _holders_of(self, key: DHTID) -> list[PeerID]:
-        if key not in self._looked_up or time.monotonic() - self._looked_up[key] >= self.lookup_period:
+        if key not in self._looked_up or time.monotonic() - self._looked_up[key] >= self._lookup_period:
             self._background.start(("look up", key), self._look_up(key))
         return self._holders.get(key, [])
 

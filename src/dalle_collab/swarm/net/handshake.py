@@ -49,8 +49,8 @@ async def serve_greetings(transport: Transport) -> None:
         await channel.send(Hello(version=PROTOCOL_VERSION, time=time.time()))
 
     async def welcome(channel: Channel) -> None:
-        claimed = filter(None, map(endpoint, (await channel.receive(Whereabouts)).addresses))
-        connections = (await transport.connections([channel.peer]))[channel.peer]
+        claimed = list(filter(None, map(endpoint, (await channel.receive(Whereabouts)).addresses)))
+        connections = (await transport.connections([channel.peer]))[channel.peer] if claimed else []
         hosts = {seen.host for address in connections if (seen := endpoint(address))}
         likely = [place for place in claimed if place.host in hosts or place.family.startswith("dns")][:4]
         await channel.send(Welcome(reachable=any(await asyncio.gather(*(_accepts(one, hosts) for one in likely)))))

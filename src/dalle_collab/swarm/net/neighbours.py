@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 from collections.abc import Awaitable, Callable
 from itertools import starmap
 
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 RECONNECT_PERIOD = 2.0
 _FEW_NEIGHBOURS = 4  # with more, one that has gone is missed less
+_RETRIED_AT_ONCE = 3  # when all seem gone they may only be busy
 
 Application = Callable[[Transport, str], Awaitable[None]]
 """Obtains a credential from an initial peer, before the first guarded call."""
@@ -79,9 +81,10 @@ class Neighbours:
             self._book.remember(port, await self._transport.connections(neighbours[: addresses.MAX_REMEMBERED]))
             for place in self._unnamed:
                 self._background.start(place, self._identify(place))
-            for peer, places in self._known().items():
-                if PeerID.from_base58(peer) not in table:
-                    self._background.start(peer, self._reconnect(dht, peer, places))
+            gone = {peer: places for peer, places in self._known().items() if PeerID.from_base58(peer) not in table}
+            some = random.sample(list(gone), min(len(gone), _RETRIED_AT_ONCE))
+            for peer in {*some, *(gone.keys() & self._initial_peers.keys())}:
+                self._background.start(peer, self._reconnect(dht, peer, gone[peer]))
             await asyncio.sleep(RECONNECT_PERIOD * max(1, len(neighbours) / _FEW_NEIGHBOURS))
         raise self._dismissal
 

@@ -177,7 +177,8 @@ class Node:
         for service in (*self._services, handshake.serve_greetings):
             await service(self.transport)
         await asyncio.gather(*(self.dht.protocol.call_ping(PeerID.from_base58(peer)) for peer in self.contacts))
-        await self.dht.find_nearest_nodes([self.dht.node_id])
+        if self.reachable:  # which makes it known; each node that it meets costs a search and a handshake
+            await self.dht.find_nearest_nodes([self.dht.node_id], k_nearest=REPLICAS, beam_size=REPLICAS)
         self.keep_running(first_of(neighbours.stay_connected(self.dht, self.addresses), self._watch_daemon()))
         if not client_mode:
             self.keep_running(self._follow_addresses(is_told_so))
