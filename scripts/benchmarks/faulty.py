@@ -1,7 +1,9 @@
 """Held-out loss with three faulty trainers of eight, against what the five healthy ones reach alone."""
 
 import argparse
+import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
 from benchmarks.support.report import report, require
@@ -21,6 +23,7 @@ LENGTH = ["--total_samples", 10_240, "--warmup_samples", 1024, "--total_steps", 
 
 def loss_with(fault, aggregation, rule):
     shared = [*MODEL, *LENGTH, *RULES[rule], "--aggregation", aggregation, "--evaluation_interval", "none"]
+    shared += ["--heartbeat_period", 1]  # as `small` has it
     with tempfile.TemporaryDirectory() as folder, InstrumentedSwarm(Path(folder), shared, pace=0.25) as swarm:
         auxiliary = swarm.start_auxiliary()
         faults = [None] * HEALTHY + [fault] * (FAULTY if fault else 0)
@@ -46,10 +49,10 @@ def main():
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     options = parser.parse_args()
     alone = loss_with(None, "robust", options.rule)
-    rows = [
-        {"fault": kind} | {how: loss_with(kind, how, options.rule) / alone for how in options.aggregations}
-        for kind in options.kinds
-    ]
+    rows = [{"fault": kind} for kind in options.kinds]
+    for how, row in product(options.aggregations, rows):
+        row[how] = loss_with(row["fault"], how, options.rule) / alone
+        print(row, file=sys.stderr)
     worst = max(row.get("robust", 0) for row in rows)
     report(rows, worst_loss_ratio=worst, healthy_loss=alone)
     require(faulty_peers_are_harmless=alone < float("inf") and worst < RUINED_RATIO)

@@ -74,6 +74,8 @@ class Status(Record):
     """The positions in the data that this peer is working on."""
     orders: Count = 0
     """The serial of the latest orders that this peer has."""
+    has_diverged: bool = False
+    """Whether it gets no finite gradient from this state."""
 
     @property
     def history(self) -> tuple[str, ...]:

@@ -38,7 +38,14 @@ _PRELOADED = [
 
 
 def instrument(
-    fault=None, pace=0.0, ballast=1, dump=None, failed_round_period=None, ruin_at_step=None, blow_up_at_step=None
+    fault=None,
+    pace=0.0,
+    ballast=1,
+    dump=None,
+    failed_round_period=None,
+    ruin_at_step=None,
+    blow_up_at_step=None,
+    blow_up_by=None,
 ):
     """`pace` is the least time that a micro-batch takes, as on a GPU of the peer's own. `ballast` pads what is
     averaged to that many times its bytes. `dump` is a folder for the gradients that the peer hands over and applies."""
@@ -119,7 +126,8 @@ def instrument(
         if progress.step == ruin_at_step:
             next(iter(self.weights.values())).fill_(torch.inf)
         if progress.step == blow_up_at_step and not progress.generation:
-            self.weights["norm.weight"].mul_(-50)
+            for name, factor in blow_up_by.items():
+                self.weights[name].mul_(factor)
         seal(self, progress, *(() if ruin_at_step or blow_up_at_step else changed))
 
 

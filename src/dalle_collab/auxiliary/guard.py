@@ -2,17 +2,26 @@
 
 import statistics
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel
 
+from dalle_collab.records import Author, Head, Status
 from dalle_collab.util.files import staged
 
 BLOW_UP_FACTOR = 1.5
 BLOW_UP_STEPS = 8
 BASELINE_STEPS = 32
 MAX_ROLLBACKS = 3
+
+
+def most_have_diverged(statuses: Mapping[Author, Status], head: Head) -> bool:
+    """Weights can be finite and yet give no finite gradient. Then no step follows, and no loss shows the trouble."""
+    training = {author: status for author, status in statuses.items() if status.activity == "training"}
+    diverged = {author.invite for author, status in training.items() if status.has_diverged and status.head == head}
+    return 2 * len(diverged) > len({author.invite for author in training})
 
 
 class Memory(BaseModel):

@@ -6,7 +6,7 @@ import shutil
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from dalle_collab.auxiliary.guard import MAX_ROLLBACKS, Guard
+from dalle_collab.auxiliary.guard import MAX_ROLLBACKS, Guard, most_have_diverged
 from dalle_collab.auxiliary.reporter import Reporter
 from dalle_collab.checkpoint import Checkpoint
 from dalle_collab.checkpoint.naming import Place
@@ -183,6 +183,8 @@ class Auxiliary:
             self._guard.start_afresh()
         if self._optimizer.peer.is_synced and not replica.is_finite:
             self._recover("the weights are not finite")
+        elif most_have_diverged(self._optimizer.peer.roster.by_author, replica.head):
+            self._recover("the trainers' gradients are not finite")
 
     def _recover(self, trouble: str) -> None:
         if self._guard.memory.halted:

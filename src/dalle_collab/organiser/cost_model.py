@@ -5,16 +5,19 @@ import math
 from dalle_collab.swarm.averaging.messages import MAX_REDUCERS
 from dalle_collab.swarm.averaging.planning import FAN_OUT
 from dalle_collab.swarm.membership.roster import PEERS_AT_FULL_RATE
+from dalle_collab.swarm.net.board import POLLS_PER_LOOKUP, REPLICAS
 
 # With packet headers, and both ways together.
-CALL_BYTES, HEARTBEAT_BYTES, MEMBER_BYTES = 3000, 900, 300
+CALL_BYTES, HEARTBEAT_BYTES, MEMBER_BYTES = 1800, 1150, 300
 
 
 def control_bytes(peers: int, reducers: int, round_seconds: float, heartbeat_period: float) -> float:
     """A round's, for a volunteer in client mode."""
     beats = round_seconds / (heartbeat_period * max(1, peers / PEERS_AT_FULL_RATE))
-    calls = 4 + 2 * reducers + 4.5 * beats
-    return calls * CALL_BYTES + (beats * HEARTBEAT_BYTES + MEMBER_BYTES) * peers
+    lookups = beats / POLLS_PER_LOOKUP  # of each of two keys, and each asks twice as many nodes as hold it
+    calls = 1 + 2 * reducers + REPLICAS * (1 + beats) + 1.5 * beats + 4 * REPLICAS * lookups
+    readings = beats + REPLICAS * lookups
+    return calls * CALL_BYTES + (readings * HEARTBEAT_BYTES + MEMBER_BYTES) * peers
 
 
 def auxiliary_egress(update_bytes: float, peers: int, reachable: int, share: float = 1.0) -> float:

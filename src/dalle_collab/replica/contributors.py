@@ -44,7 +44,7 @@ class Contributor:
 
     def drain(self, fragment: int) -> Work:
         """Move the contribution into the replica's update."""
-        return self._work_of(*self.accumulator.drain(self.replica.vectors.update))
+        return self._work_of(self.accumulator.pending_samples, *self.accumulator.drain(self.replica.vectors.update))
 
     def load(self, fragments: Collection[int] | None) -> None:
         """Take the replica's weights, of which `fragments` have changed. None is for another branch of the run."""
@@ -53,7 +53,7 @@ class Contributor:
     def discard(self) -> Spans:
         """Drop what has not been handed over, and return its positions."""
         self.accumulator.discard()
-        positions, self._positions = self._positions, ()
+        positions, self._positions, self._spoilt_batches = self._positions, (), 0
         return positions
 
     def move_to(self, device: torch.device) -> None:
@@ -67,8 +67,9 @@ class Contributor:
     def restore(self, state: Mapping[str, Tensor]) -> None:
         self.accumulator.restore(state)
 
-    def _work_of(self, samples: int, loss: float) -> Work:
-        self._spoilt_batches = 0 if samples else self._spoilt_batches + 1
+    def _work_of(self, computed: int, samples: int, loss: float) -> Work:
+        """`samples` of those `computed` were finite."""
+        self._spoilt_batches = 0 if samples else self._spoilt_batches + bool(computed)
         if not samples:
             return Work()
         positions, self._positions = self._positions, ()
@@ -109,7 +110,7 @@ class LocalSteps(Contributor):
         super().add(samples, loss, positions)
         if self.accumulator.pending_samples < (self.batch_size or 1):
             return
-        if (work := self._work_of(*self.accumulator.collect())).samples:
+        if (work := self._work_of(self.accumulator.pending_samples, *self.accumulator.collect())).samples:
             self._step()
             self._unsent = [unsent + work for unsent in self._unsent]
         self.accumulator.start_afresh()

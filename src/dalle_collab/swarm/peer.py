@@ -98,6 +98,7 @@ class Peer:
             orders=self.node.gate.orders.serial,
             reachable=self.node.reachable,
             bandwidth=self.averager.bandwidth,
+            has_diverged=bool(self.handover and self.handover.is_loaded and self.handover.contributor.has_diverged),
             pending_samples=self.outbox.pending_samples if self.outbox else 0,
             samples_per_second=self.samples_per_second if self.activity == "training" else 0.0,
             claims=spans.cover(claims.held, MAX_CLAIMS) if (claims := self.handover and self.handover.claims) else (),

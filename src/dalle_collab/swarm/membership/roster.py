@@ -57,6 +57,7 @@ class Roster:
         self.authors: dict[str, Author] = {}
         self.statuses: dict[str, Status] = {}
         """By peer, for the live peers of this run, this one included."""
+        self.by_author: dict[Author, Status] = {}
         self.agreed: Head | None = None
         self.notices: dict[str, Notice] = {}
         self._has_met_a_keeper = self._has_said_it_waits = False
@@ -134,7 +135,7 @@ class Roster:
         self.authors = {author.peer: author for author in statuses}
         self.statuses = {author.peer: status for author, status in statuses.items()}
         self._received = {author.peer: entries[author].received for author in statuses}
-        self.agreed = agreed_head(statuses)
+        self.by_author, self.agreed = statuses, agreed_head(statuses)
         self.changed.fire()
 
     def may_leave(self, last: Head) -> bool:
