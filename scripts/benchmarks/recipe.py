@@ -29,9 +29,10 @@ UNDONE = {
 }
 
 
-def measure(data, seed, settings, is_judged):
+def measure(data, seed, settings, is_judged, guidance):
     trial = Trial(WORKSHOP, data, seed, **settings)
-    return trial.figures() | (judged(trial, trial.run.model.default_guidance, TOP_K) if is_judged else {})
+    guidance = guidance or trial.run.model.default_guidance
+    return trial.figures() | ({"guidance": guidance} | judged(trial, guidance, TOP_K) if is_judged else {})
 
 
 def of_length(samples):
@@ -57,11 +58,14 @@ def compare(start, data, seeds):
     old = start(data, OLD | {"learning_rate": rate}, seeds, True)
     new = [start(data, of_length(share * OLD_SAMPLES), seeds, share < 1 / 2) for share in SHARES]
     old, new = mean_of(old), list(map(mean_of, new))
-    rows = [{"recipe": f"0.1.0, at {rate}"} | old, *({"recipe": "new", **dict.fromkeys(old, ""), **run} for run in new)]
+    less_guided = [mean_of(start(data, of_length(OLD_SAMPLES / 4), seeds, True, scale)) for scale in (1.5, 1.0)]
+    rows = [{"recipe": f"0.1.0, at {rate}"} | old]
+    rows += [{"recipe": "new", **dict.fromkeys(old, ""), **run} for run in new + less_guided]
     return [{"data": data} | row for row in rows], {
         "loss_speedup": old["seconds"] / seconds_to(old["image_loss"], "image_loss", new),
         "match_speedup": old["seconds"] / seconds_to(old["match"], "match", new[:-1]),
         "distance_ratio": new[1]["distance"] / old["distance"],
+        "unguided_distance_ratio": less_guided[-1]["distance"] / old["distance"],
     }
 
 
@@ -74,10 +78,10 @@ def main():
     options = parser.parse_args()
     with pool(options.processes) as executor:
 
-        def start(data, settings, seeds, is_judged=False):
+        def start(data, settings, seeds, is_judged=False, guidance=None):
             if is_judged:
                 real(data, WORKSHOP)  # once, before the processes need it
-            return [executor.submit(measure, data, seed, settings, is_judged) for seed in seeds]
+            return [executor.submit(measure, data, seed, settings, is_judged, guidance) for seed in seeds]
 
         if options.changes:
             whole, changes = of_length(OLD_SAMPLES / 4), {"nothing": {}} | UNDONE
