@@ -79,8 +79,7 @@ def main():
     with pool(options.processes) as executor:
 
         def start(data, settings, seeds, is_judged=False, guidance=None):
-            if is_judged:
-                real(data, WORKSHOP)  # once, before the processes need it
+            real(data, WORKSHOP)  # once, before the processes need it
             return [executor.submit(measure, data, seed, settings, is_judged, guidance) for seed in seeds]
 
         if options.changes:
