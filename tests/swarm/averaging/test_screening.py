@@ -49,6 +49,8 @@ def test_local_changes_that_are_too_straight_for_their_steps_count_as_the_usual_
 
     assert found(steps) == {}
     assert found([*steps[:6], 160, 64]) == {6: 16, 7: 16}
+    rows[6] *= 0.7  # early in a run, healthy lengths differ this much
+    assert found([*steps[:6], 160, 16]) == {6: 16}
 
 
 def test_many_identities_of_one_invite_have_one_vote():

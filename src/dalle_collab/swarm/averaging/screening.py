@@ -20,7 +20,8 @@ QUANTIZATION_NOISE = 0.2
 """More than the share of a gradient's squared length that even two bits turn into noise."""
 LARGE_CLAIM = 4.0
 LONGER_WALK, STRAIGHT_WALK = 1.7, 0.75
-"""Local steps wander. After so many times the usual ones, each adds under this share of the usual squared length."""
+"""Local steps wander. After so many times the usual ones, each adds under this share of the usual squared length.
+After four times as many again, it adds under half of that."""
 
 Array = NDArray[np.float64]
 
@@ -62,9 +63,9 @@ def overstated(gram: Array, senders: Sequence[Sender], memory: float, rejected: 
         return {}
     (samples, votes), squares = _samples_and_votes([senders[index] for index in kept]), np.diag(gram)[kept]
     usual = _median(samples, votes)
-    is_long = samples + memory >= LONGER_WALK * (usual + memory)
-    is_straight = squares > STRAIGHT_WALK * _median(squares, votes)
-    return dict.fromkeys(kept[is_long & is_straight].tolist(), int(usual))
+    longer = (samples + memory) / (LONGER_WALK * (usual + memory))
+    is_straight = squares * np.sqrt(longer) > STRAIGHT_WALK * _median(squares, votes)
+    return dict.fromkeys(kept[(longer >= 1) & is_straight].tolist(), int(usual))
 
 
 def _samples_and_votes(senders: Sequence[Sender]) -> tuple[Array, Array]:
