@@ -4,12 +4,11 @@ import timeit
 
 import numpy as np
 import torch
-from hivemind.compression import Uniform8BitQuantization
 
 from benchmarks.support.report import report
 from dalle_collab.replica.layout import Layout
 from dalle_collab.swarm.averaging.wire import Wire
-from tests.support.stock import extract
+from tests.support.stock import Uniform8BitQuantization, extract
 
 
 def measure(name, values, encode, decode):

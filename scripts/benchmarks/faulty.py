@@ -21,12 +21,12 @@ MODEL = ["--config", GRADIENTS, "--depth", 2, "--dim", 48, "--heads", 2, "--dim_
 LENGTH = ["--total_samples", 10_240, "--warmup_samples", 1024, "--total_steps", 10**5, "--warmup_steps", 0]
 
 
-def loss_with(fault, aggregation, rule):
+def loss_with(fault, aggregation, rule, others=FAULTY):
     shared = [*MODEL, *LENGTH, *RULES[rule], "--aggregation", aggregation, "--evaluation_interval", "none"]
     shared += ["--heartbeat_period", 1]  # as `small` has it
     with tempfile.TemporaryDirectory() as folder, InstrumentedSwarm(Path(folder), shared, pace=0.25) as swarm:
         auxiliary = swarm.start_auxiliary()
-        faults = [None] * HEALTHY + [fault] * (FAULTY if fault else 0)
+        faults = [None] * HEALTHY + [fault] * others
         for number, own_fault in enumerate(faults):
             (swarm.folder / "peers" / str(number)).mkdir()
             (swarm.folder / "peers" / str(number) / "pause").touch()  # so that all of them start at step 0
@@ -48,10 +48,13 @@ def main():
     parser.add_argument("--aggregations", nargs="+", choices=["robust", "mean"], default=["robust", "mean"])
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     options = parser.parse_args()
-    alone = loss_with(None, "robust", options.rule)
+    alone = loss_with(None, "robust", options.rule, others=0)
+    references = dict.fromkeys(options.kinds, alone)
+    if options.rule == "local_steps" and "inflated" in references:  # their real steps count, so eight share the run
+        references["inflated"] = loss_with(None, "robust", options.rule)
     rows = [{"fault": kind} for kind in options.kinds]
     for how, row in product(options.aggregations, rows):
-        row[how] = loss_with(row["fault"], how, options.rule) / alone
+        row[how] = loss_with(row["fault"], how, options.rule) / references[row["fault"]]
         print(row, file=sys.stderr)
     worst = max(row.get("robust", 0) for row in rows)
     report(rows, worst_loss_ratio=worst, healthy_loss=alone)

@@ -67,7 +67,7 @@ def clocked_peer(command, arguments):
     """The real command, with stopwatches on the way."""
     from dalle_collab.cli.main import run_and_exit
     from dalle_collab.runtime.event_log import EventLog
-    from dalle_collab.swarm.admission import charter_service
+    from dalle_collab.swarm.admission import standing_orders
     from dalle_collab.swarm.optimizer import SwarmOptimizer
     from dalle_collab.trust.keys import Key, Signed
     from dalle_collab.trust.passes import Gate
@@ -99,7 +99,7 @@ def clocked_peer(command, arguments):
         Gate: "admit own_pass obey",
         Key: "sign",
         Signed: "open",
-        charter_service: "obey_file",
+        standing_orders: "obey_file",
     }.items():
         for name in names.split():
             setattr(owner, name, clocked(getattr(owner, name)))

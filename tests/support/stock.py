@@ -4,6 +4,9 @@ import json
 import sys
 import time
 
+import dalle_collab.swarm  # noqa: F401 - without which hivemind does not import
+
+# isort: split
 import hivemind
 import numpy as np
 import torch
