@@ -17,13 +17,15 @@ def prefetch(array: ndarray, start: int, count: int) -> None:
         _prefetch_line(array.ctypes.data + start * array.itemsize + offset)  # type: ignore[call-arg]
 
 
+def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+    """Of one cache line, for an intrinsic's own loop."""
+    pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
+    for_reading, into_every_cache, as_data = flag(0), flag(3), flag(1)
+    signature = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
+    instruction = builder.module.declare_intrinsic("llvm.prefetch", [pointer], signature)
+    builder.call(instruction, [builder.inttoptr(address, pointer), for_reading, into_every_cache, as_data])
+
+
 @intrinsic
 def _prefetch_line(_typing_context: Any, address: Any) -> Any:
-    def emit(_: Any, builder: ir.IRBuilder, __: Any, arguments: list[ir.Value]) -> None:
-        pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
-        for_reading, into_every_cache, as_data = flag(0), flag(3), flag(1)
-        signature = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
-        instruction = builder.module.declare_intrinsic("llvm.prefetch", [pointer], signature)
-        builder.call(instruction, [builder.inttoptr(arguments[0], pointer), for_reading, into_every_cache, as_data])
-
-    return types.void(types.intp), emit
+    return types.void(types.intp), lambda _, builder, __, arguments: emit_prefetch(builder, *arguments)

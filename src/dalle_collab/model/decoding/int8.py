@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 from numpy import float32, int32, ndarray
 from torch import Tensor
 
-from dalle_collab.util.prefetch import prefetch
+from dalle_collab.util.prefetch import CACHE_LINE, emit_prefetch
 
 LEVELS = 127
 ROWS, OUTPUTS, MOST_LANES = 2, 4, 32  # of a tile
@@ -46,11 +46,9 @@ class Int8Matrix:
 def _multiply(x: ndarray, codes: ndarray, scales: ndarray, result: ndarray) -> None:
     width = codes.shape[1]
     whole, units = _as_int16(x, width)
-    share = OUTPUTS * width * ROWS // len(whole)
     for tile in prange(len(codes) // OUTPUTS):
         first = np.intp(OUTPUTS * tile)
         for top in range(0, len(whole), ROWS):
-            prefetch(codes, (first + OUTPUTS * TILES_AHEAD) * width + top // ROWS * share, share)
             sums = _tile(whole.ctypes.data + 2 * top * width, codes.ctypes.data + first * width, width)  # type: ignore[call-arg, var-annotated]
             for place in range(ROWS * OUTPUTS):
                 row, output = top + place // OUTPUTS, first + place % OUTPUTS
@@ -93,7 +91,12 @@ def _tile(_typing_context: Any, rows: Any, codes: Any, width: Any) -> Any:
             pointer = builder.inttoptr(start, ir.VectorType(ir.IntType(bits), LANES).as_pointer())
             return builder.sext(builder.load(pointer, align=1), wide)
 
+        ahead = builder.add(codes, builder.mul(width, width.type(OUTPUTS * TILES_AHEAD)))
         with cgutils.for_range_slice(builder, width.type(0), width, width.type(LANES)) as (column, _):
+            # As many lines as a turn reads. Asked for in a burst, they would stall the arithmetic.
+            due = builder.add(ahead, builder.mul(column, width.type(OUTPUTS)))
+            for line in range(0, OUTPUTS * LANES, CACHE_LINE):
+                emit_prefetch(builder, builder.add(due, width.type(line)))
             left = [load(rows, 16, row, column) for row in range(ROWS)]
             right = [load(codes, 8, output, column) for output in range(OUTPUTS)]
             for total, factors in zip(sums, product(left, right), strict=True):
