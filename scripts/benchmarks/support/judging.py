@@ -69,7 +69,7 @@ def match(drawn, data, folder):
 @cache
 def _folder_classifier(folder):
     seen = real("clipart", folder, "train", JUDGES_PICTURES)
-    classifier = make_pipeline(StandardScaler(), LogisticRegression(C=0.01, max_iter=500))
+    classifier = make_pipeline(StandardScaler(), LogisticRegression(alpha=100, max_iter=500))
     return classifier.fit(seen.features.numpy(), _folders(seen.captions))
 
 
