@@ -1,6 +1,7 @@
 """The baseline: stock hivemind as it was configured in 2021, with only its numpy fault mended."""
 
 import json
+import multiprocessing
 import sys
 import time
 
@@ -26,6 +27,7 @@ def extract(self, serialized):
 
 def main(shapes, batch, seconds, run, host_maddrs, initial_peers, **_):
     torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)  # its processes cannot be pickled
     quantization.Quantization.extract = extract
     dht = hivemind.DHT(initial_peers, host_maddrs=host_maddrs, nat_port_map=False, start=True)
     torch.manual_seed(0)
