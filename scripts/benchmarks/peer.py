@@ -16,10 +16,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--optim", choices=["muon", "lamb"], default="muon")
     parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--batch", type=int, default=64, help="a step's samples; fewer suit a slow CPU")
     options = parser.parse_args()
     own_core, other_core = sorted(os.sched_getaffinity(0))[:2]
     # The bare model's work, with the preset's batch shared among 8 trainers.
-    shared = ["--skip_padding", False, "--text_loss_weight", 1 / 8, "--target_batch_size", 64, "--optim", options.optim]
+    shared = ["--skip_padding", False, "--text_loss_weight", 1 / 8, "--optim", options.optim]
+    shared += ["--target_batch_size", options.batch]
     whole, batch = whole_peer("small", options.seconds, shared, cores=({other_core}, {own_core}))
     os.sched_setaffinity(0, {own_core})
     passes = [apart(train_ours, SIZES["small"][0], batch, seconds=BARE_SECONDS)["seconds"] for _ in range(2)]

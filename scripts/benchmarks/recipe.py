@@ -25,7 +25,7 @@ UNDONE = {
     "the cool-down": {"cooldown": None},
     "dropping captions": {"caption_dropout": 0},
     "no text loss": {"text_loss_weight": 1 / 8},
-    "skipping padding": {"skip_padding": not NEW.get("skip_padding")},
+    "computing on padding": {"skip_padding": True},
 }
 
 
