@@ -12,7 +12,6 @@ from pathlib import Path
 import torch
 
 from dalle_collab.swarm.net.channel import Channel
-from dalle_collab.swarm.net.transport import Transport
 from dalle_collab.util.waiting import wait_out
 from tests.support.synthetic import SyntheticPeer
 
@@ -34,23 +33,11 @@ def count_bulk():
     return counts
 
 
-def count_calls():
-    """Those that this process has made, by name."""
-    counts, call = Counter(), Transport.call
-
-    def counted(self, peer, name, *arguments, **options):
-        counts[name.rpartition(".")[2]] += 1
-        return call(self, peer, name, *arguments, **options)
-
-    Transport.call = counted
-    return counts
-
-
 def main(folder):
     torch.set_num_threads(1)
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("dalle_collab").setLevel("INFO")
-    peers, bulk, calls = {}, count_bulk(), count_calls()
+    peers, bulk = {}, count_bulk()
 
     def say(**facts):
         sys.stdout.write(f"{json.dumps(facts)}\n")
@@ -58,9 +45,7 @@ def main(folder):
 
     def start(name, options):
         peer = SyntheticPeer(Path(folder, name), **options)
-        peer.on_outcome = lambda it: say(
-            step=it.head.step, name=name, trainers=it.trainers, time=time.time(), **bulk, calls=dict(calls)
-        )
+        peer.on_outcome = lambda it: say(step=it.head.step, name=name, trainers=it.trainers, time=time.time(), **bulk)
         peers[name] = wait_out(peer.start)
         say(address=peer.address, name=name)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dalle_collab.config.model import ModelSettings
 from dalle_collab.model.attention import Attend
-from dalle_collab.model.layers import View
+from dalle_collab.model.layers import TensorView
 from dalle_collab.model.packing import Packing
 from dalle_collab.model.rotary import Rotation
 
@@ -56,7 +56,7 @@ def _gather_quarters(x: Tensor, sources: Tensor, present: Tensor) -> Tensor:
     return torch.cat([*moved, x[..., 2 * quarter :]], dim=2)
 
 
-class SequenceView(View):
+class SequenceView(TensorView):
     def __init__(self, shift: Shift, rotation: Rotation, attend: Attend, packing: Packing | None = None) -> None:
         self._shift, self.rotation, self._attend, self._packing = shift, rotation, attend, packing
 
@@ -64,15 +64,20 @@ class SequenceView(View):
         return self._shift(x)
 
     def pack(self, x: Tensor) -> Tensor:
+        """Leave out the positions that the streams do not hold."""
         return x if self._packing is None else self._packing.pack(x)
 
     def unpack(self, x: Tensor) -> Tensor:
+        """Put zeros in their places."""
         return x if self._packing is None else self._packing.unpack(x)
+
+    def self_attention(self, qkv: Tensor) -> Tensor:
+        return self.pack(super().self_attention(self.unpack(qkv)))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return self._attend(q, k, v)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if bias is None or not torch.compiler.is_compiling():
-            return F.linear(x, weight, bias)
+            return super().linear(x, weight, bias)
         return (F.linear(x, weight).float() + bias).to(x.dtype)  # fuses into what follows, and saves a pass

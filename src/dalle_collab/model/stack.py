@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -11,18 +12,18 @@ from dalle_collab.model.layers import View
 
 
 class Branch(NamedTuple):
-    compute: Callable[[View, Tensor, Tensor, list[Tensor]], Tensor]
+    compute: Callable[..., Any]
     view: View
     uses: Sequence[int]
     """Its weights, as places in the list of all the stack's weights."""
 
-    def __call__(self, x: Tensor, residual: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    def __call__[Array](self, x: Array, residual: Array, weights: Sequence[Any]) -> Array:
         return self.compute(self.view, x, residual, [weights[place] for place in self.uses])
 
 
-def run(branches: Iterable[Branch], weights: Sequence[Tensor], embedded: Tensor) -> Tensor:
+def run[Array: (Tensor, ndarray)](branches: Iterable[Branch], weights: Sequence[Any], embedded: Array) -> Array:
     """The mean of the two streams after all branches. Each branch reads the stream that the last one wrote."""
-    newer, older = embedded, embedded.clone()
+    newer, older = embedded, 1 * embedded  # a copy, or the first branch would be compiled apart
     for branch in branches:
         newer, older = branch(newer, older, weights), newer
     return (newer + older) / 2

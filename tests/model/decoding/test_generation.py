@@ -64,13 +64,13 @@ def test_samples_share_their_prompts_keys(rows, prompts):
     text, image = batch_for(model.settings, 4)
     text = text[rows]
     torch.testing.assert_close(cached_logits(model, text, image), model.logits(text, image)[1], atol=1e-5, rtol=0)
-    assert len(Decoder(model, text).branches[0].view.text_keys) == prompts
+    assert len(Decoder(model, text).views[0][0].text_keys) == prompts
 
 
 def test_each_cache_holds_only_what_its_kind_can_still_see():
     model = tiny_model(depth=3, grid_size=8)
-    attentions = Decoder(model, batch_for(model.settings)[0]).branches[::2]
-    assert [branch.view.keys.shape[2] for branch in attentions] == [8, 7 * 8 + 1, 2 * 8 + 3]
+    views = Decoder(model, batch_for(model.settings)[0]).views
+    assert [attending.keys.shape[2] for attending, _ in views] == [8, 7 * 8 + 1, 2 * 8 + 3]
 
 
 def test_greedy_codes_are_the_full_passs_likeliest():

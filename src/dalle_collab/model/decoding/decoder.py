@@ -50,14 +50,9 @@ class Decoder:
         samples_a_prompt = math.gcd(*text.unique_consecutive(dim=0, return_counts=True)[1].tolist())
         hidden, text_caches = _read(model, text[::samples_a_prompt], weights)
         head = [x.detach()[settings.text_ids :].to(model.dtype) for x in model.tokens.parameters()]
-        self.model, self.graph = model, CudaGraph(device)
-        self.weights: list[Any] = [*weights, *head]
-        self.threads: Callable[[], AbstractContextManager] = nullcontext
-        dtype, attending_view, plain_view = model.dtype, AttendingCellView, CellView
-        if on_cpu.suits(device, dtype):
-            self.weights, dtype = [on_cpu.prepared(x, model.is_exact) for x in self.weights], torch.float32
-            attending_view, plain_view = on_cpu.CpuAttendingCellView, on_cpu.CpuCellView
-            self.threads = on_cpu.torchs_threads
+        self.model, self.graph, self.is_on_cpu = model, CudaGraph(device), on_cpu.suits(device, model.dtype)
+        self.weights: list[Any] = [*weights, *(x.detach() for x in model.norm.parameters()), *head]
+        dtype = torch.float32 if self.is_on_cpu else model.dtype
 
         self.codes = torch.zeros(len(text), 1, dtype=torch.int64, device=device)
         self.cell = torch.zeros(1, dtype=torch.int64, device=device)
@@ -69,17 +64,26 @@ class Decoder:
 
         kinds = [layer.kind for layer in settings.layers()]
         reaches = {kind: Reach(Pattern.of(kind, settings), device) for kind in set(kinds)}
-        self.branches = model.branches(
+        self.views = [
             (
-                attending_view(self.cell, last_row(), self.rotation, reaches[kind], text_cache),
-                plain_view(self.cell, last_row()),
+                AttendingCellView(self.cell, last_row(), self.rotation, reaches[kind], text_cache),
+                CellView(self.cell, last_row()),
             )
             for kind, text_cache in zip(kinds, text_caches, strict=True)
-        )
-        if plain_view is CellView and model.compiles(decoding=True):
-            self.branches = [branch._replace(compute=Compiled(branch.compute, False)) for branch in self.branches]
+        ]
+        self.threads: Callable[[], AbstractContextManager] = nullcontext
+        if self.is_on_cpu:
+            self.weights, self.threads = (
+                [on_cpu.prepared(x, model.is_exact) for x in self.weights],
+                on_cpu.torchs_threads,
+            )
+            self.branches = model.branches((on_cpu.CpuView(first), on_cpu.CpuView(last)) for first, last in self.views)
+        else:
+            self.branches = model.branches(self.views)
+            if model.compiles(decoding=True):
+                self.branches = [branch._replace(compute=Compiled(branch.compute, False)) for branch in self.branches]
         with self.threads():
-            self.logits = self._predict(hidden).repeat_interleave(samples_a_prompt, dim=0)
+            self.logits = self._predict(self._for_views(hidden[:, -1:])).repeat_interleave(samples_a_prompt, dim=0)
 
     @torch.no_grad()
     def advance(self, codes: Tensor) -> None:
@@ -92,13 +96,16 @@ class Decoder:
         for current, new in zip(self.rotation, self.rotations.at(self.cell + settings.text_positions), strict=True):
             current.copy_(new)
         embedded = F.embedding(self.codes + settings.text_ids, self.model.tokens.weight)
-        self.logits.copy_(self._predict(stack.run(self.branches, self.weights, embedded)))
+        self.logits.copy_(self._predict(stack.run(self.branches, self.weights, self._for_views(embedded))))
         self.cell += 1
 
-    def _predict(self, hidden: Tensor) -> Tensor:
-        norm, (head, bias) = self.model.norm, self.weights[-2:]
-        normalized = layers.normalize(hidden[:, -1], norm.weight, norm.bias, head.dtype)
-        return self.branches[-1].view.linear(normalized, head, bias).float()
+    def _for_views(self, stream: Tensor) -> Any:
+        return stream.flatten(1).contiguous().numpy() if self.is_on_cpu else stream
+
+    def _predict(self, hidden: Any) -> Tensor:
+        view, (gain, bias, head, head_bias) = self.branches[-1].view, self.weights[-4:]
+        logits = view.linear(view.normalize(hidden, gain, bias, head.dtype), head, head_bias)
+        return torch.as_tensor(logits).flatten(1).float()
 
 
 def _read(model: Model, prompts: Tensor, weights: list[Tensor]) -> tuple[Tensor, list[list[Tensor]]]:

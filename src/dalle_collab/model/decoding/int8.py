@@ -27,7 +27,7 @@ TILES_AHEAD = 2
 class Int8Matrix:
     """Each output has a scale of its own."""
 
-    dtype = torch.float32
+    dtype = float32
 
     def __init__(self, weight: Tensor) -> None:
         scales = (weight.abs().amax(1).float() / LEVELS).clamp(min=torch.finfo().tiny)
@@ -35,16 +35,15 @@ class Int8Matrix:
         codes = F.pad(codes, (0, -codes.shape[1] % MOST_LANES, 0, -len(codes) % OUTPUTS))
         # The copy streams faster, since numpy asks the kernel for huge pages and torch does not.
         self._codes, self._scales = codes.numpy().copy(), scales.numpy()
+        self._no_bias = np.zeros_like(self._scales)
 
-    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        result = torch.empty(*x.shape[:-1], len(self._scales))
-        _multiply(x.numpy().reshape(len(x), -1), self._codes, self._scales, result.numpy().reshape(len(x), -1))
-        return result if bias is None else result.add_(bias)
+    def linear(self, x: ndarray, bias: ndarray | None) -> ndarray:
+        return _multiply(x, self._codes, self._scales, self._no_bias if bias is None else bias)
 
 
 @njit(cache=True, parallel=True)
-def _multiply(x: ndarray, codes: ndarray, scales: ndarray, result: ndarray) -> None:
-    width = codes.shape[1]
+def _multiply(x: ndarray, codes: ndarray, scales: ndarray, bias: ndarray) -> ndarray:
+    width, result = codes.shape[1], np.empty((len(x), len(scales)), float32)
     whole, units = _as_int16(x, width)
     for tile in prange(len(codes) // OUTPUTS):
         first = np.intp(OUTPUTS * tile)
@@ -53,7 +52,8 @@ def _multiply(x: ndarray, codes: ndarray, scales: ndarray, result: ndarray) -> N
             for place in range(ROWS * OUTPUTS):
                 row, output = top + place // OUTPUTS, first + place % OUTPUTS
                 if row < len(x) and output < len(scales):
-                    result[row, output] = float32(sums[place]) * units[row] * scales[output]
+                    result[row, output] = float32(sums[place]) * units[row] * scales[output] + bias[output]
+    return result
 
 
 @njit(fastmath=True)

@@ -4,10 +4,9 @@ Shapes never change and the place in the image is a tensor, so a step can be com
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from dalle_collab.model.layers import View
+from dalle_collab.model.layers import TensorView
 from dalle_collab.model.patterns import Pattern, as_bias
 from dalle_collab.model.rotary import Rotation
 
@@ -27,10 +26,8 @@ class Reach:
         self.bias = as_bias((seen >= 0) & pattern.sees(cells + pattern.text, seen + pattern.text), torch.float32)
 
 
-class CellView(View):
+class CellView(TensorView):
     """Enough for a feed-forward branch: the last row's shifted channels."""
-
-    rotation: Rotation
 
     def __init__(self, cell: Tensor, last_row: Tensor) -> None:
         self.cell = cell
@@ -46,9 +43,6 @@ class CellView(View):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         raise NotImplementedError
-
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return F.linear(x, weight, bias)
 
 
 class AttendingCellView(CellView):
