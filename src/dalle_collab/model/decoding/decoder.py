@@ -53,6 +53,8 @@ class Decoder:
         self.model, self.graph, self.is_on_cpu = model, CudaGraph(device), on_cpu.suits(device, model.dtype)
         self.weights: list[Any] = [*weights, *(x.detach() for x in model.norm.parameters()), *head]
         dtype = torch.float32 if self.is_on_cpu else model.dtype
+        if self.is_on_cpu and not model.is_exact:  # reading these is the next largest cost, after the weights
+            text_caches = [[x.bfloat16() for x in cache] for cache in text_caches]
 
         self.codes = torch.zeros(len(text), 1, dtype=torch.int64, device=device)
         self.cell = torch.zeros(1, dtype=torch.int64, device=device)

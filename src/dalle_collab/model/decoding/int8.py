@@ -45,10 +45,15 @@ class Int8Matrix:
 def _multiply(x: ndarray, codes: ndarray, scales: ndarray, bias: ndarray) -> ndarray:
     width, result = codes.shape[1], np.empty((len(x), len(scales)), float32)
     whole, units = _as_int16(x, width)
+    share = OUTPUTS * width * ROWS // len(whole)
+    pace = -(-share * LANES // width)
     for tile in prange(len(codes) // OUTPUTS):
         first = np.intp(OUTPUTS * tile)
+        start = codes.ctypes.data + first * width
         for top in range(0, len(whole), ROWS):
-            sums = _tile(whole.ctypes.data + 2 * top * width, codes.ctypes.data + first * width, width)  # type: ignore[call-arg, var-annotated]
+            # Each pass over a tile asks for its share of a later one, so that memory is never idle.
+            due = start + OUTPUTS * width * TILES_AHEAD + share * (top // ROWS)
+            sums = _tile(whole.ctypes.data + 2 * top * width, start, width, due, pace)  # type: ignore[call-arg, var-annotated]
             for place in range(ROWS * OUTPUTS):
                 row, output = top + place // OUTPUTS, first + place % OUTPUTS
                 if row < len(x) and output < len(scales):
@@ -72,8 +77,8 @@ def _as_int16(x: ndarray, width: int) -> tuple[ndarray, ndarray]:
 
 
 @intrinsic
-def _tile(_typing_context: Any, rows: Any, codes: Any, width: Any) -> Any:
-    """The dot products of the rows and the codes at two addresses.
+def _tile(_typing_context: Any, rows: Any, codes: Any, width: Any, due: Any, pace: Any) -> Any:
+    """The dot products of the rows and the codes at two addresses. Each turn prefetches `pace` more bytes from `due`.
 
     LLVM has one instruction for multiplying and adding neighbours, but does not find it in a loop that shares operands.
     """
@@ -82,7 +87,7 @@ def _tile(_typing_context: Any, rows: Any, codes: Any, width: Any) -> Any:
     returned = types.UniTuple(types.int32, ROWS * OUTPUTS)
 
     def emit(context: Any, builder: ir.IRBuilder, _: Any, arguments: list[ir.Value]) -> ir.Value:
-        rows, codes, width = arguments
+        rows, codes, width, due, pace = arguments
         sums = [cgutils.alloca_once_value(builder, half(None)) for _ in range(ROWS * OUTPUTS)]
 
         def load(address: ir.Value, bits: int, row: int, column: ir.Value) -> ir.Value:
@@ -91,12 +96,10 @@ def _tile(_typing_context: Any, rows: Any, codes: Any, width: Any) -> Any:
             pointer = builder.inttoptr(start, ir.VectorType(ir.IntType(bits), LANES).as_pointer())
             return builder.sext(builder.load(pointer, align=1), wide)
 
-        ahead = builder.add(codes, builder.mul(width, width.type(OUTPUTS * TILES_AHEAD)))
-        with cgutils.for_range_slice(builder, width.type(0), width, width.type(LANES)) as (column, _):
-            # As many lines as a turn reads. Asked for in a burst, they would stall the arithmetic.
-            due = builder.add(ahead, builder.mul(column, width.type(OUTPUTS)))
+        with cgutils.for_range_slice(builder, width.type(0), width, width.type(LANES)) as (column, turn):
+            ahead = builder.add(due, builder.mul(turn, pace))  # a burst would stall the arithmetic
             for line in range(0, OUTPUTS * LANES, CACHE_LINE):
-                emit_prefetch(builder, builder.add(due, width.type(line)))
+                emit_prefetch(builder, builder.add(ahead, width.type(line)))
             left = [load(rows, 16, row, column) for row in range(ROWS)]
             right = [load(codes, 8, output, column) for output in range(OUTPUTS)]
             for total, factors in zip(sums, product(left, right), strict=True):
@@ -107,4 +110,4 @@ def _tile(_typing_context: Any, rows: Any, codes: Any, width: Any) -> Any:
         add_up = cgutils.get_or_insert_function(builder.module, ir.FunctionType(word, [half]), name)
         return context.make_tuple(builder, returned, [builder.call(add_up, [builder.load(total)]) for total in sums])
 
-    return returned(types.intp, types.intp, types.intp), emit
+    return returned(*[types.intp] * 5), emit

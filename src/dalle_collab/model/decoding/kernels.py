@@ -93,9 +93,11 @@ def add_scaled(residual: ndarray, scale: ndarray, x: ndarray) -> ndarray:
 @kernel
 def multiply(x: ndarray, weight: ndarray) -> ndarray:
     result = np.empty((len(x), len(weight)), float32)
-    for output in prange(len(weight)):
+    four = _up_to(4)
+    for tile in prange(-(-len(weight) // 4)):
+        first = np.intp(4 * tile)
         for row in range(len(x)):
-            result[row, output] = _dot(x[row], weight, output)
+            _dot_rows(result[row, first:], x[row], weight[first:], four[: len(weight) - first])
     return result
 
 
@@ -115,9 +117,10 @@ def self_attention(
     """The text's keys and values are [prompt, head, channel, position], which makes the inner loops the long ones."""
     (rows, heads, _, channels), text = keys.shape, text_keys.shape[3]
     slots, bias, attended = all_slots[cell[0]], all_biases[cell[0]], np.empty((rows, heads, channels), float32)
+    every_channel = _up_to(channels)
     for head in prange(heads):
         scores, turned = np.empty(text + len(slots), float32), np.empty((3, channels), float32)
-        on_text, query = scores[:text], turned[0]
+        on_text, on_image, query = scores[:text], scores[text:], turned[0]
         for row in range(rows):
             prompt, total = row * len(text_keys) // rows, attended[row, head]
             for slot in slots:  # scattered, so the CPU would not foresee them
@@ -128,17 +131,14 @@ def self_attention(
             for channel in range(channels):
                 _store(keys[row, head, slots[0]], channel, turned[1, channel])
                 _store(values[row, head, slots[0]], channel, turned[2, channel])
-            for place in range(text):
-                on_text[place] = 0
-            for channel in range(channels):
-                _add(on_text, query[channel], text_keys[prompt, head], channel)
+            on_text[:] = 0
+            _add_rows(on_text, query, text_keys[prompt, head], every_channel)
+            _dot_rows(on_image, query, keys[row, head], slots)
             for place in range(len(slots)):
-                scores[text + place] = _dot(query, keys[row, head], slots[place]) + bias[place]
+                on_image[place] += bias[place]
             _softmax(scores)
-            for channel in range(channels):
-                total[channel] = _dot(on_text, text_values[prompt, head], channel)
-            for place in range(len(slots)):
-                _add(total, scores[text + place], values[row, head], slots[place])
+            _dot_rows(total, on_text, text_values[prompt, head], every_channel)
+            _add_rows(total, on_image, values[row, head], slots)
     return attended.reshape(rows, -1)
 
 
@@ -150,18 +150,46 @@ def _rotate(x: ndarray, cos: ndarray, sin: ndarray, turned: ndarray) -> None:
         turned[half + i] = x[half + i] * cos[half + i] + x[i] * sin[half + i]
 
 
-@njit(inline="always")
-def _dot(vector: ndarray, matrix: ndarray, row: int) -> float32:
-    total = float32(0)
-    for i in range(len(vector)):
-        total += vector[i] * _load(matrix[row, i])
-    return total
+@njit
+def _up_to(count: int) -> ndarray:
+    return np.arange(count)  # inside a parallel kernel, this would be a parallel loop of its own
 
 
 @njit(inline="always")
-def _add(total: ndarray, factor: float32, matrix: ndarray, row: int) -> None:
-    for i in range(len(total)):
-        total[i] += factor * _load(matrix[row, i])
+def _four(first: int, count: int) -> tuple[int, int, int, int]:
+    """Four rows at a time share their loads and stores. The last stands in for those past the end."""
+    return first, min(first + 1, count - 1), min(first + 2, count - 1), min(first + 3, count - 1)
+
+
+@njit(inline="always")
+def _dot_rows(result: ndarray, vector: ndarray, matrix: ndarray, rows: ndarray) -> None:
+    """result = matrix[rows] @ vector"""
+    for first in range(0, len(rows), 4):
+        a, b, c, d = _four(first, len(rows))
+        row_a, row_b, row_c, row_d = rows[a], rows[b], rows[c], rows[d]
+        sum_a = sum_b = sum_c = sum_d = float32(0)
+        for i in range(len(vector)):
+            sum_a += vector[i] * _load(matrix[row_a, i])
+            sum_b += vector[i] * _load(matrix[row_b, i])
+            sum_c += vector[i] * _load(matrix[row_c, i])
+            sum_d += vector[i] * _load(matrix[row_d, i])
+        result[a], result[b], result[c], result[d] = sum_a, sum_b, sum_c, sum_d
+
+
+@njit(inline="always")
+def _add_rows(total: ndarray, factors: ndarray, matrix: ndarray, rows: ndarray) -> None:
+    """total += factors @ matrix[rows]"""
+    for first in range(0, len(rows), 4):
+        a, b, c, d = _four(first, len(rows))
+        row_a, row_b, row_c, row_d = rows[a], rows[b], rows[c], rows[d]
+        of_a, of_b, of_c, of_d = factors[a], factors[b] * (b > a), factors[c] * (c > b), factors[d] * (d > c)
+        for i in range(len(total)):
+            total[i] += (
+                of_a * _load(matrix[row_a, i])
+                + of_b * _load(matrix[row_b, i])
+                + of_c * _load(matrix[row_c, i])
+                + of_d * _load(matrix[row_d, i])
+            )
 
 
 @njit(fastmath=ANY_ORDER, error_model="numpy")
