@@ -18,7 +18,8 @@ HEALTHY, FAULTY = 5, 3
 RUINED_RATIO = 1.1
 MODEL = ["--config", GRADIENTS, "--depth", 2, "--dim", 48, "--heads", 2, "--dim_head", 24]
 # In samples, so that the healthy trainers do the same work however long the rounds take.
-LENGTH = ["--total_samples", 10_240, "--warmup_samples", 1024, "--total_steps", 10**5, "--warmup_steps", 0]
+SAMPLES = 10_240
+LENGTH = ["--total_samples", SAMPLES, "--warmup_samples", 1024, "--total_steps", 10**5, "--warmup_steps", 0]
 
 
 def loss_with(fault, aggregation, rule, others=FAULTY):
@@ -39,7 +40,9 @@ def loss_with(fault, aggregation, rule, others=FAULTY):
         swarm.stop(auxiliary)
         if swarm.peers[1].process.poll() != 0:
             return float("inf")
-        return held_out_loss(Pretrained(swarm.folder / "checkpoints").model, inputs_of("demo", WORKSHOP))
+        last = Pretrained(swarm.folder / "checkpoints")
+        require(the_runs_end_was_saved=last.checkpoint.samples >= SAMPLES)
+        return held_out_loss(last.model, inputs_of("demo", WORKSHOP))
 
 
 def main():
@@ -52,13 +55,14 @@ def main():
     references = dict.fromkeys(options.kinds, alone)
     if options.rule == "local_steps" and "inflated" in references:  # their real steps count, so eight share the run
         references["inflated"] = loss_with(None, "robust", options.rule)
+    require(honest_runs_finish=max(references.values()) < float("inf"))
     rows = [{"fault": kind} for kind in options.kinds]
     for how, row in product(options.aggregations, rows):
         row[how] = loss_with(row["fault"], how, options.rule) / references[row["fault"]]
         print(row, file=sys.stderr)
     worst = max(row.get("robust", 0) for row in rows)
     report(rows, worst_loss_ratio=worst, healthy_loss=alone)
-    require(faulty_peers_are_harmless=alone < float("inf") and worst < RUINED_RATIO)
+    require(faulty_peers_are_harmless=worst < RUINED_RATIO)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ import torch
 from benchmarks.support.apart import apart
 from benchmarks.support.model_runs import SIZES, generate_baseline, generate_ours, seconds_of
 from benchmarks.support.report import report
-from dalle_collab.device import DTYPES
 
 
 def read_bandwidth():
@@ -17,11 +16,11 @@ def read_bandwidth():
     return memory.nbytes / min(seconds_of(memory.sum) for _ in range(5))
 
 
-def bytes_a_token(settings, dtype):
-    """The weights are read in 8 bits."""
+def bytes_a_token(settings):
+    """The weights are read in 8 bits, and the text's keys and values in 16."""
     text_cache = 2 * settings.depth * settings.text_positions * settings.heads * settings.dim_head
     weights = settings.weights_a_position + settings.dim * settings.codebook_size
-    return weights + dtype.itemsize * text_cache
+    return weights + 2 * text_cache
 
 
 def main():
@@ -45,8 +44,9 @@ def main():
             guided = apart(generate_ours, settings, batch, options.cells, guidance=3.0)
             figures["guided_over_unguided"] = guided["seconds"] / ours["seconds"]
             bandwidth = read_bandwidth()
+            figures["tokens_a_second"] = 1 / ours["seconds"]
             figures["bandwidth_gb_s"] = bandwidth / 1e9
-            share = bytes_a_token(settings, DTYPES[ours["precision"]]) / bandwidth
+            share = bytes_a_token(settings) / bandwidth
             figures |= {"bandwidth_share": share / ours["seconds"], "guided_share": share / guided["seconds"]}
     report(rows, size=options.size, **figures)
 

@@ -19,7 +19,7 @@ def main():
     parser.add_argument("--batch", type=int, default=64, help="a step's samples; fewer suit a slow CPU")
     options = parser.parse_args()
     own_core, other_core = sorted(os.sched_getaffinity(0))[:2]
-    # The bare model's work, with the preset's batch shared among 8 trainers.
+    # The bare model's work. The default batch is the preset's, shared among 8 trainers.
     shared = ["--skip_padding", False, "--text_loss_weight", 1 / 8, "--optim", options.optim]
     shared += ["--target_batch_size", options.batch]
     whole, batch = whole_peer("small", options.seconds, shared, cores=({other_core}, {own_core}))

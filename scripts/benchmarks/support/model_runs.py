@@ -19,6 +19,16 @@ from tests.support import dalle_pytorch
 SIZES = {
     "paper": (ModelSettings(), 1),
     "small": (ModelSettings(depth=16, dim=512, heads=8, text_seq_length=64, grid_size=16), 4),
+    "medium": (
+        ModelSettings(
+            depth=18,
+            text_seq_length=64,
+            grid_size=16,
+            attention_ids=tuple(range(17)),
+            feed_forward_ids=tuple(range(17)),
+        ),
+        2,
+    ),
     "demo": (
         ModelSettings(
             depth=4, dim=128, heads=4, dim_head=32, text_seq_length=8, vocab_size=300, grid_size=7, codebook_size=1024

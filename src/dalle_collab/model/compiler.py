@@ -31,9 +31,11 @@ class Compiled:
 
         self.plain, self.failures = function, (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
         compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, options=options, recompile_limit=VARIANTS)  # type: ignore[call-overload]
-        # By default the backward pass is compiled when it first runs, which is too late to do without it.
-        with_backward = autograd_config.patch(force_non_lazy_backward_lowering=True)
-        self.compiled = None if config.disable else with_backward(compiled)
+        configured = autograd_config.patch(
+            force_non_lazy_backward_lowering=True,  # when it first runs, it is too late to do without it
+            autograd_cache_allow_custom_autograd_functions=True,  # or every start traces the backward pass anew
+        )
+        self.compiled = None if config.disable else configured(compiled)
 
     def __call__(self, *arguments: Any) -> torch.Tensor:
         if self.compiled:
