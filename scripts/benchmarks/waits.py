@@ -1,4 +1,4 @@
-"""How long users wait for each command, at each size, with nothing compiled beforehand."""
+"""How long users wait for each command, with nothing compiled beforehand."""
 
 import argparse
 import os
@@ -8,14 +8,22 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.support.model_runs import SIZES
+from benchmarks.support.apart import apart
+from benchmarks.support.model_runs import SIZES, train_ours
 from benchmarks.support.random_run import flags_for
 from benchmarks.support.report import report
 from dalle_collab.launch.children import command_line
 from dalle_collab.launch.local import LocalSwarm
 
 PATIENCE = 900
-EVALUATED = {"demo": 512, "small": 64, "odd": 64, "paper": 4}
+EVALUATED = {"demo": 512, "small": 64, "medium": 16, "odd": 64, "paper": 4}
+
+
+def first_passes(size, folder):
+    """Of the bare model, with the time that it takes to compile."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "compiled")
+    cold, warm = (apart(train_ours, *SIZES[size], seconds=0) for _ in range(2))
+    return {"first pass": cold["first_seconds"], "first pass, cached": warm["first_seconds"], "pass": warm["seconds"]}
 
 
 def waits(size, folder):
@@ -41,7 +49,7 @@ def waits(size, folder):
         with timed("dalle-train reaches its first batch"):
             trainer = swarm.start_trainer("trainer", *threads, "--per_device_train_batch_size", batch)
             trainer.wait_for("Others can reach this peer", PATIENCE)
-        with timed("its first step, with compiling"):
+        with timed("its first step"):
             auxiliary.wait_for("step 1/", PATIENCE)
         with timed("a checkpoint is saved"):
             auxiliary.wait_for("Saved", PATIENCE)
@@ -61,13 +69,12 @@ def waits(size, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(EVALUATED))
-    measured = {}
-    for size in parser.parse_args().sizes:
-        with tempfile.TemporaryDirectory() as folder:
-            measured[size] = waits(size, Path(folder))
-    rows = [{"seconds until": name} | {other: measured[other][name] for other in measured} for name in measured[size]]
-    report(rows, **measured, evaluated_samples={size: EVALUATED[size] for size in measured})
+    parser.add_argument("--size", choices=EVALUATED, default="small")
+    parser.add_argument("--bare", action="store_true", help="time only the model's first passes")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = (first_passes if options.bare else waits)(options.size, Path(folder))
+    report([{"until": name, "seconds": value} for name, value in seconds.items()], **seconds)
 
 
 if __name__ == "__main__":
