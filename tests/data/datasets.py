@@ -6,8 +6,9 @@ import pyarrow.parquet as pq
 
 from dalle_collab.codec import PatchCodec
 from dalle_collab.data import HELD_OUT, TRAIN, Order, Reader, Tokenizer
+from dalle_collab.data.index import INDEX_NAME, Index
 from dalle_collab.data.shards import to_table
-from dalle_collab.prepare.assemble import write_dataset
+from dalle_collab.prepare.assemble import commit, write_dataset, write_more_shards
 
 
 def numbered_dataset(folder, sizes=(7, 1, 12), held_out=3):
@@ -16,6 +17,12 @@ def numbered_dataset(folder, sizes=(7, 1, 12), held_out=3):
     tables = [to_table([[f"row {i}", f"line {i}"] for i in part], np.repeat(part[:, None], 4, 1)) for part in numbers]
     write_dataset(folder, {TRAIN: tables[:-1], HELD_OUT: tables[-1:] if held_out else []}, codec)
     return folder
+
+
+def extend_dataset(folder, tables):
+    index = write_more_shards(folder, Index.parse((folder / INDEX_NAME).read_bytes(), folder), tables)
+    commit(folder, index)
+    return index
 
 
 def write_2021(path, rows, drop=()):

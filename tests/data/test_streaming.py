@@ -5,9 +5,8 @@ import pytest
 
 from dalle_collab.data import HELD_OUT, Dataset, Tokenizer, downloads, stores
 from dalle_collab.data.shards import to_table
-from dalle_collab.prepare.assemble import extend_dataset
 from dalle_collab.util.errors import UserError
-from tests.data.datasets import files_in, numbered_dataset, one_pass, reader_of, write_2021
+from tests.data.datasets import extend_dataset, files_in, numbered_dataset, one_pass, reader_of, write_2021
 from tests.support.hub import TOKEN, Hub
 from tests.support.server import Response, Server, serve_bytes
 

@@ -32,7 +32,7 @@ def digest(*parts):
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-ADA, BO, CY, AUX = author("Ada"), author("Bo"), author("Cy"), author("organiser", "auxiliary")
+ADA, BO, CY = author("Ada"), author("Bo"), author("Cy")
 
 
 def head(step, generation=0):

@@ -12,12 +12,11 @@ from dalle_collab.data import Dataset
 from dalle_collab.data.shards import to_table
 from dalle_collab.organiser.amend import cool_down
 from dalle_collab.organiser.order_client import OrderClient
-from dalle_collab.prepare.assemble import extend_dataset
 from dalle_collab.records import Head
 from dalle_collab.trust.amendments import Amendment, amended_settings, with_values
 from dalle_collab.trust.report import Member, Report
 from dalle_collab.util.errors import Outage, UserError
-from tests.data.datasets import numbered_dataset
+from tests.data.datasets import extend_dataset, numbered_dataset
 from tests.support.runs import collab, joining, serving, until
 from tests.support.steering import SteeredRun, steer
 

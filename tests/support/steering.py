@@ -11,10 +11,9 @@ from dalle_collab.launch.children import command_line
 from dalle_collab.organiser.authority import Authority
 from dalle_collab.organiser.order_client import OrderClient
 from dalle_collab.organiser.status import status_of
-from dalle_collab.prepare.assemble import extend_dataset
 from dalle_collab.swarm.net.addresses import is_free
 from dalle_collab.trust.amendments import POSITIONS_AN_EDITION
-from tests.data.datasets import numbered_dataset
+from tests.data.datasets import extend_dataset, numbered_dataset
 from tests.support.hub import USER
 from tests.support.instrumented import InstrumentedSwarm
 from tests.support.processes import state_of, steps_of

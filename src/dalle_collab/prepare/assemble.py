@@ -30,12 +30,6 @@ def write_dataset(
     return index
 
 
-def extend_dataset(folder: Path, tables: Iterable[pa.Table]) -> Index:
-    index = write_more_shards(folder, Index.parse((folder / INDEX_NAME).read_bytes(), folder), tables)
-    commit(folder, index)
-    return index
-
-
 def write_files(
     folder: Path,
     splits: Mapping[str, Iterable[pa.Table]],
