@@ -8,6 +8,7 @@ from benchmarks.support.apart import apart
 from benchmarks.support.model_runs import SIZES, train_ours
 from benchmarks.support.report import report
 from benchmarks.support.whole_peer import whole_peer
+from tests.support.processes import averaging_of
 
 BARE_SECONDS = 15
 
@@ -22,7 +23,8 @@ def main():
     # The bare model's work. The default batch is the preset's, shared among 8 trainers.
     shared = ["--skip_padding", False, "--text_loss_weight", 1 / 8, "--optim", options.optim]
     shared += ["--target_batch_size", options.batch]
-    whole, batch = whole_peer("small", options.seconds, shared, cores=({other_core}, {own_core}))
+    turn = averaging_of("small")["fragments"] if options.optim == "muon" else 1
+    whole, batch = whole_peer("small", options.seconds, shared, cores=({other_core}, {own_core}), turn=turn)
     os.sched_setaffinity(0, {own_core})
     passes = [apart(train_ours, SIZES["small"][0], batch, seconds=BARE_SECONDS)["seconds"] for _ in range(2)]
     bare = batch / statistics.mean(passes)

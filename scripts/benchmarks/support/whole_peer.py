@@ -12,8 +12,11 @@ from tests.support.processes import steps_of, until
 SKIPPED_STEPS = 1
 
 
-def whole_peer(size, seconds, shared=(), own=(), cores=None):
-    """Its samples a second that counted, and its micro-batch. `cores` are the auxiliary peer's and its own."""
+def whole_peer(size, seconds, shared=(), own=(), cores=None, turn=1):
+    """Its samples a second that counted, and its micro-batch. `cores` are the auxiliary peer's and its own.
+
+    Steps are timed in whole turns. On a slow device all the fragments of a local step count in one burst.
+    """
     with tempfile.TemporaryDirectory() as folder:
         shared = ["--config", size, "--evaluation_interval", "none", *flags_for(SIZES[size][0], Path(folder)), *shared]
         with InstrumentedSwarm(Path(folder), shared, forked=False) as swarm:
@@ -29,6 +32,7 @@ def whole_peer(size, seconds, shared=(), own=(), cores=None):
 
             def timed():
                 steps = steps_of(trainer)[SKIPPED_STEPS:]
+                steps = steps[: len(steps) - (len(steps) - 1) % turn]
                 return steps if len(steps) > 2 and steps[-1]["time"] - steps[0]["time"] > seconds else None
 
             until(timed, swarm.peers, seconds=600 + seconds, period=0.5)
