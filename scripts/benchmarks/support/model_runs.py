@@ -135,8 +135,8 @@ def _time_cells(generate, cells):
     return {"seconds": statistics.mean(times[2:]), "start_seconds": sum(times[:2]), "cells": len(times) - 2}
 
 
-def generate_ours(settings, batch, cells, device="cpu", guidance=1.0):
-    model = Dalle(settings.model_copy(update={"caption_dropout": 0.1})).configure(device)
+def generate_ours(settings, batch, cells, device="cpu", guidance=1.0, precision="auto"):
+    model = Dalle(settings.model_copy(update={"caption_dropout": 0.1})).configure(device, precision)
     text = random_batch(settings, 1, device)[0].expand(batch, -1)
     timing = _time_cells(lambda on_cell: model.generate(text, guidance=guidance, on_cell=on_cell), cells)
     return timing | {"precision": model.precision}
