@@ -118,7 +118,8 @@ def learning(_, device):
 
 def training(size, device):
     """A whole peer that averages gradients, beside dalle-pytorch's bare passes."""
-    ours, batch = whole_peer(size, PEER_SECONDS, ["--target_batch_size", 256, "--optim", "lamb"], ["--device", device])
+    shared = ["--target_batch_size", 256, "--optim", "lamb", "--overlap", True]  # or rounds this frequent would count
+    ours, batch = whole_peer(size, PEER_SECONDS, shared, ["--device", device])
     baseline = apart(baseline_rate, size, device, [4, 8, 16, 32])
     return {
         "samples_per_second": ours,

@@ -18,7 +18,7 @@ BATCH = 8
 
 
 def measure(module, steps, trainers):
-    run = averaging_of("paper")
+    run = averaging_of("paper") | {"overlap": True}
     seconds_a_sample = STEP_SECONDS * trainers / run["target_batch_size"]
     options = {"shapes": shapes_of("paper"), "batch": BATCH, "seconds": BATCH * seconds_a_sample, "run": run}
     with tempfile.TemporaryDirectory() as folder, Network() as network, Fleet(Path(folder), network) as fleet:

@@ -22,7 +22,7 @@ def main():
     own_core, other_core = sorted(os.sched_getaffinity(0))[:2]
     # The bare model's work. The default batch is the preset's, shared among 8 trainers.
     shared = ["--skip_padding", False, "--text_loss_weight", 1 / 8, "--optim", options.optim]
-    shared += ["--target_batch_size", options.batch]
+    shared += ["--target_batch_size", options.batch, "--overlap", True]
     turn = averaging_of("small")["fragments"] if options.optim == "muon" else 1
     whole, batch = whole_peer("small", options.seconds, shared, cores=({other_core}, {own_core}), turn=turn)
     os.sched_setaffinity(0, {own_core})

@@ -104,8 +104,8 @@ class AveragingSettings(Settings):
     """With local steps, the parts of the model that take turns on the wire."""
     wire_bits: WireBits = 4
     """Bits a value on the wire. 32 is uncompressed. Local steps use up to 8 where the links have time for them."""
-    overlap: bool = True
-    """Keep computing while gradients travel. Such samples are applied one step late."""
+    overlap: bool = False
+    """Keep computing while gradients travel. They are then one step late, which has cost more than the time saved."""
     reducers: Literal["reachable", "auxiliary"] = "reachable"
     """Who may reduce: any fast, reachable peer, or only the organiser's auxiliary peers."""
     aggregation: Literal["robust", "mean"] = "robust"
