@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from hivemind.dht.node import DHTNode
 
 from dalle_collab.config.peer import PeerSettings
 from dalle_collab.swarm.net import neighbours
@@ -103,7 +104,7 @@ def test_a_node_that_has_left_holds_no_descriptors(swarm, tmp_path):
     node.soon(pytest.fail, "a late callback is dropped")
 
 
-def test_a_peer_that_misses_all_its_neighbours_greets_a_few_at_a_time(swarm, tmp_path, monkeypatch):
+def test_a_peer_that_misses_all_its_neighbours_greets_a_few_at_the_crowds_pace(swarm, tmp_path, monkeypatch):
     """They may only be busy, and a crowd that greets all of them at once keeps them so."""
     remembered, greeted = {Key().name: ["/ip4/127.0.0.1/tcp/1"] for _ in range(20)}, []
     AddressBook(tmp_path / "auxiliary.peers.json").remember(0, remembered)
@@ -112,10 +113,11 @@ def test_a_peer_that_misses_all_its_neighbours_greets_a_few_at_a_time(swarm, tmp
         greeted.append(peer)
 
     monkeypatch.setattr(Neighbours, "_reconnect", reconnect)
-    monkeypatch.setattr(neighbours, "RECONNECT_PERIOD", 600)
+    monkeypatch.setattr(neighbours, "RECONNECT_PERIOD", 0.01)
+    monkeypatch.setattr(DHTNode, "create", partial(DHTNode.create, wait_timeout=600))
     with make_node(tmp_path) as node:
         swarm.until(lambda: greeted)
-        node.run(asyncio.sleep(0.1))
+        node.run(asyncio.sleep(0.5))
     assert 0 < len(greeted) < 5
 
 

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 PEERS_AT_FULL_RATE = 16
 _SPEED_SPREAD = 100.0
 _BEATS_PER_NOTICE = 2
-_CROWD_DECAY = 0.9  # in a beat; heartbeats that go missing in a jam must not make everyone beat faster
+_CROWD_DECAY = 0.98  # in a beat; heartbeats go missing for minutes in a jam, which must not make everyone beat faster
 _STANDING_SECONDS = 240.0
 
 

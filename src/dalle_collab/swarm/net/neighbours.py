@@ -85,7 +85,8 @@ class Neighbours:
             some = random.sample(list(gone), min(len(gone), _RETRIED_AT_ONCE))
             for peer in {*some, *(gone.keys() & self._initial_peers.keys())}:
                 self._background.start(peer, self._reconnect(dht, peer, gone[peer]))
-            await asyncio.sleep(RECONNECT_PERIOD * max(1, len(neighbours) / _FEW_NEIGHBOURS))
+            # A jam empties the table, which must not hasten the greetings. The timeout follows the size of the crowd.
+            await asyncio.sleep(max(dht.protocol.wait_timeout, RECONNECT_PERIOD * len(neighbours) / _FEW_NEIGHBOURS))
         raise self._dismissal
 
     def _known(self) -> dict[str, list[str]]:
