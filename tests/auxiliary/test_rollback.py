@@ -7,6 +7,9 @@ from tests.monitor.records import head, status
 from tests.support.instrumented import LOCAL_STEPS, TINY, InstrumentedSwarm
 from tests.support.processes import state_of, steps_of, until
 
+# Otherwise a trainer takes the spoilt weights over several turns, and meanwhile its loss may only rise.
+IN_ONE_FRAGMENT = [*LOCAL_STEPS, "--fragments", 1]
+
 
 def test_a_spike_passes_and_a_sustained_rise_does_not(tmp_path):
     guard = Guard(tmp_path / "guard.json")
@@ -51,7 +54,7 @@ def test_weights_that_keep_going_bad_are_rolled_back_three_times_and_then_the_ru
     ("rule", "factors", "trouble"),
     [
         ([], {"norm.weight": -50}, "the loss rose"),
-        (LOCAL_STEPS, {"norm.weight": 1e30, "tokens.weight": 1e12}, "the trainers' gradients are not finite"),
+        (IN_ONE_FRAGMENT, {"norm.weight": 1e30, "tokens.weight": 1e12}, "the trainers' gradients are not finite"),
     ],
 )
 def test_a_blow_up_restores_weights_and_optimizer_and_the_run_goes_on(tmp_path, cache_dir, rule, factors, trouble):
