@@ -3,18 +3,22 @@
 import asyncio
 import signal
 from contextlib import suppress
-from functools import partial
+from functools import partial, wraps
 from types import SimpleNamespace
 
 import psutil
 import pytest
 from hivemind.dht.node import DHTNode
+from hivemind.dht.protocol import DHTProtocol
+from hivemind.dht.routing import DHTID
+from hivemind.p2p import PeerID
 
 from dalle_collab.config.peer import PeerSettings
-from dalle_collab.swarm.net import neighbours
+from dalle_collab.swarm.net import board, neighbours
 from dalle_collab.swarm.net.addresses import AddressBook
 from dalle_collab.swarm.net.channel import CallFailed
 from dalle_collab.swarm.net.handshake import check_version_and_clock
+from dalle_collab.swarm.net.locator import Locator
 from dalle_collab.swarm.net.neighbours import Neighbours
 from dalle_collab.swarm.net.node import Node
 from dalle_collab.swarm.net.transport import P2P, ControlFailure, Request
@@ -63,6 +67,47 @@ def test_peers_that_know_only_the_first_find_each_other(tmp_path):
     ):
         third.run(check_version_and_clock(third.transport, second.name))
         assert not third.run(third.transport.dial(Key().name, []))
+
+
+def test_a_guide_that_is_busy_is_waited_for(tmp_path, monkeypatch):
+    answer = Locator._answer
+
+    async def answer_late(self, channel):
+        await asyncio.sleep(2)
+        await answer(self, channel)
+
+    monkeypatch.setattr(Locator, "_answer", answer_late)
+    with (
+        make_node(tmp_path / "first") as first,
+        make_node(tmp_path / "second", *first.addresses) as second,
+        make_node(tmp_path / "client", *first.addresses, client_mode=True) as client,
+    ):
+        client.transport.silence = 60
+        assert client.run(client.transport.dial(second.name, []))
+
+
+def test_a_holder_that_is_always_late_is_given_longer(tmp_path, monkeypatch):
+    """Otherwise a newcomer to a jam would never hear of the crowd, and would keep calling at the pace of a few."""
+    find = DHTProtocol.rpc_find
+
+    @wraps(find)
+    async def find_late(self, request, context):
+        await asyncio.sleep(0.5)
+        return await find(self, request, context)
+
+    async def is_answered():
+        client.board("run").pace(0)
+        return await client.dht.protocol.call_find(PeerID.from_base58(first.name), [DHTID.generate()]) is not None
+
+    monkeypatch.setattr(DHTProtocol, "rpc_find", find_late)
+    monkeypatch.setattr(board, "_ANSWER_SECONDS", 0.1)
+    with (
+        make_node(tmp_path / "first") as first,
+        make_node(tmp_path / "client", *first.addresses, client_mode=True) as client,
+    ):
+        client.transport.latency = 0.0
+        assert not client.run(is_answered())
+        assert any(client.run(is_answered()) for _ in range(10))
 
 
 @pytest.mark.parametrize("daemon", ["refuses", "is frozen"])

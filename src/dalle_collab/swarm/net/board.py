@@ -131,9 +131,11 @@ class Board:
 
     def pace(self, period: float) -> None:
         """Records will be polled this often. A holder that is busy has as long to answer, since giving up on it brings
-        lookups and greetings, which make it busier."""
+        lookups and greetings, which make it busier. A newcomer to a jam has yet to see the crowd and take its pace, so
+        the wait also grows with the time that calls have been taking."""
+        transport = self._dht.protocol.p2p
         self._lookup_period = max(_LOOKUP_SECONDS, POLLS_PER_LOOKUP * period)
-        self._dht.protocol.wait_timeout = max(_ANSWER_SECONDS, period)
+        self._dht.protocol.wait_timeout = max(_ANSWER_SECONDS, period, min(4 * transport.latency, transport.silence))
 
     def read[Kind: Record](self, kind: type[Kind]) -> dict[Author, Entry[Kind]]:
         return self._inbox.read(self._run, kind)

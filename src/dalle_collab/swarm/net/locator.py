@@ -11,7 +11,7 @@ from dalle_collab.swarm.net.tasks import BackgroundTasks
 from dalle_collab.swarm.net.transport import Transport
 from dalle_collab.trust.keys import is_key_name
 
-_SEARCH_SECONDS, _TURN_SECONDS = 3.0, 0.3
+_TURNS = 8
 
 
 class Sought(Record):
@@ -32,20 +32,24 @@ class Locator:
         return await asyncio.shield(self._searches.start(peer, self._search(peer)))
 
     async def _search(self, peer: str) -> bool:
-        guides = enumerate(guide for guide in reversed(self._transport.answered) if guide != peer)
-        attempts = [asyncio.create_task(self._reach_through(guide, peer, turn)) for turn, guide in guides]
+        """The first guide usually knows. If it is slow, the swarm may be busy, so the next is not asked in haste."""
+        guides = [guide for guide in self._transport.answered if guide != peer]
+        attempts, patience = set[asyncio.Task[bool]](), self._transport.silence / _TURNS
         try:
-            with suppress(TimeoutError):
-                async for attempt in asyncio.as_completed(attempts, timeout=_SEARCH_SECONDS):
-                    if await attempt:
-                        return True
+            for _ in range(_TURNS):
+                if guides:
+                    attempts.add(asyncio.create_task(self._reach_through(guides.pop(), peer)))
+                if not attempts:
+                    break
+                done, attempts = await asyncio.wait(attempts, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+                if any(attempt.result() for attempt in done):
+                    return True
             return False
         finally:
             for attempt in attempts:
                 attempt.cancel()
 
-    async def _reach_through(self, guide: str, peer: str, turn: int) -> bool:
-        await asyncio.sleep(turn * _TURN_SECONDS)  # the first usually knows
+    async def _reach_through(self, guide: str, peer: str) -> bool:
         with suppress(CallFailed, ValueError, LookupError):  # the last two are how a malformed address shows
             if addresses := (await self._ask(guide, peer)).addresses:
                 return await self._transport.dial(peer, addresses)

@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 MAX_PASS_BYTES = 2048
 MAX_CALLS_FROM_A_PEER = 128
 _ANSWERS_KEPT = 4
+_LATENCY_WEIGHT = 0.25
 _RELAY_PROTOCOL = "/libp2p/circuit/relay/0.2.0/hop"
 _DAEMON_ERRORS = (ControlFailure, P2PDaemonError, OSError, EOFError)
 _PROTOBUF_MARK = b"p"  # an empty protobuf would otherwise look like a keep-alive
@@ -47,6 +48,8 @@ class Transport(P2P):
     throttle: Throttle
     silence: float
     """Seconds without a frame after which a call fails."""
+    latency: float
+    """The running mean of the seconds that the DHT's calls take, including those that were given up."""
     locate: Callable[[str], Awaitable[bool]]
     """Connects to a peer of which only the id is known."""
     answered: list[str]
@@ -61,7 +64,7 @@ class Transport(P2P):
         # The identity check starts a second daemon, which maps router ports whatever it is told.
         self = await cls.create(check_if_identity_free=False, auto_nat=False, **daemon_options)
         self.gate, self.throttle, self.silence, self._calls_from = gate, throttle, 10.0, {}
-        self.answered, self.last_seen = [], {}
+        self.answered, self.last_seen, self.latency = [], {}, 0.0
         # The daemon starts a relay at once, whatever its flags. Taking the protocol over is the way to remove it.
         await self.add_binary_stream_handler(_RELAY_PROTOCOL, _hang_up)
         await self.remove_binary_stream_handler(_RELAY_PROTOCOL)
@@ -189,8 +192,13 @@ class Transport(P2P):
         await self.serve(name, answer, read_only=name.endswith(("rpc_find", "rpc_ping")))
 
     async def call_protobuf_handler(self, peer_id: PeerID, name: str, input: Any, output_protobuf_type: Any) -> Any:
-        async with aclosing(await self.iterate_protobuf_handler(peer_id, name, input, output_protobuf_type)) as answers:
+        asked = time.monotonic()
+        answers = await self.iterate_protobuf_handler(peer_id, name, input, output_protobuf_type)
+        try:
             return await anext(answers)
+        finally:
+            self.latency += _LATENCY_WEIGHT * (time.monotonic() - asked - self.latency)
+            await answers.aclose()
 
     async def iterate_protobuf_handler(self, peer_id: PeerID, name: str, input: Any, output_protobuf_type: Any) -> Any:
         async def responses() -> AsyncIterator[Any]:
