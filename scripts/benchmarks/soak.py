@@ -1,7 +1,6 @@
 """Memory, open files and shared memory over a long run with failed rounds and a throttled peer."""
 
 import argparse
-import statistics
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +13,7 @@ from tests.support.processes import family, kilobytes, last_step, until
 
 WARM_UP_STEPS = 300
 WINDOW_STEPS = 100
-LEAK = 0.1
+LEAK = 0.05
 
 
 def usage(peer):
@@ -26,8 +25,8 @@ def usage(peer):
     }
 
 
-def typical_usage(peers, first_step):
-    """The median over a window of steps, since a round in flight holds buffers and sockets."""
+def least_usage(peers, first_step):
+    """The least over a window of steps. Calls in flight hold buffers and sockets, and a leak raises the floor."""
     readings = {peer.name: [] for peer in peers}
 
     def read():
@@ -38,9 +37,7 @@ def typical_usage(peers, first_step):
 
     until(lambda: last_step(peers[0]) >= first_step, peers, period=1)
     until(read, peers, period=0.13)
-    return {
-        (name, key): statistics.median(row[key] for row in rows) for name, rows in readings.items() for key in rows[0]
-    }
+    return {(name, key): min(row[key] for row in rows) for name, rows in readings.items() for key in rows[0]}
 
 
 def main():
@@ -57,8 +54,8 @@ def main():
         swarm.start_trainer("trainer", *common)
         swarm.start_trainer("client", *common, "--client_mode")
         swarm.start_trainer("throttled", *common, "--max_upload_mbps", 1.5)
-        before = typical_usage(swarm.peers, WARM_UP_STEPS - WINDOW_STEPS)
-        after = typical_usage(swarm.peers, WARM_UP_STEPS + steps - WINDOW_STEPS)
+        before = least_usage(swarm.peers, WARM_UP_STEPS - WINDOW_STEPS)
+        after = least_usage(swarm.peers, WARM_UP_STEPS + steps - WINDOW_STEPS)
         failed_rounds = auxiliary.output().count("will be done again")
     rows = [
         {
