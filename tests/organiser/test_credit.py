@@ -13,6 +13,8 @@ from tests.support.processes import last_step, steps_of
 from tests.support.runs import until
 from tests.support.steering import NAME, SteeredRun
 
+TABLES = "contributors*.table.json"
+
 
 def test_all_four_places_show_the_same_totals_after_kills_a_fork_and_a_rollback(tmp_path, hub, monkeypatch):
     def watch():
@@ -61,6 +63,7 @@ def test_all_four_places_show_the_same_totals_after_kills_a_fork_and_a_rollback(
         run.order("finish")
         last = run.ends_alike(ada, bo)
         until(lambda: "The run has finished" in monitor.output())
+        until(lambda: any(monitor.folder.rglob(TABLES)))  # a monitor that is stopped does not wait for wandb to start
         monitor.process.terminate()
         monitor.process.wait(30)
 
@@ -71,6 +74,6 @@ def test_all_four_places_show_the_same_totals_after_kills_a_fork_and_a_rollback(
     for shown in (terminals.items(), card):
         assert {name.lower(): int(total.replace(",", "")) for name, total in shown} == agreed
     assert {one.name: one.samples for one in History(monitor.folder).leaderboard()} == agreed
-    table = max(monitor.folder.rglob("contributors*.table.json"), key=lambda file: file.stat().st_mtime)
+    table = max(monitor.folder.rglob(TABLES), key=lambda file: file.stat().st_mtime)
     assert {name: samples for name, samples, _ in json.loads(table.read_text())["data"]} == agreed
     assert {row["generation"] for row in logged(monitor.folder)} == {0, 1}

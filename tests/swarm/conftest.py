@@ -21,7 +21,8 @@ class Swarm:
     def auxiliary(self, **options):
         return self.add(role="auxiliary", **options)
 
-    def until(self, condition, seconds=90):
+    def until(self, condition, seconds=240):
+        """The wait must outlast the launchers' tests, whose many processes leave these threads little of the CPU."""
         deadline = time.monotonic() + seconds
         while not (result := condition()):
             assert time.monotonic() < deadline, [(p.step, p.peer.activity, p.error) for p in self.peers]

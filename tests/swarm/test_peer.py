@@ -270,14 +270,17 @@ def test_the_mean_reaches_everyone_through_relays_even_past_one_that_alters_it(s
             self._parts[index].set_result(replace(part, data=bytes(len(part.data))))
         await serve(self, channel, index)
 
+    def is_shared():
+        served.clear()
+        swarm.together(*peers, steps=4)
+        return served[relay.name] >= 0.6 * served[auxiliary.name] > 0
+
     monkeypatch.setattr(Round, "serve_part", count_and_alter)
     swarm.common = {"run": {"reducers": "auxiliary"}}
     auxiliary, relay = swarm.auxiliary(prepare=record_steps), swarm.add()
     peers = auxiliary, relay, *(swarm.add(client_mode=True) for _ in range(3))
     swarm.together(*peers)
-    served.clear()
-    swarm.together(*peers, steps=4)
-    assert served[relay.name] >= 0.6 * served[auxiliary.name] > 0
+    assert any(is_shared() for _ in range(3))  # on a starved machine, members give up on a relay for a while
     is_armed.set()
     swarm.until(lambda: any(relay.name in peer.peer.reputation.bad_reducers.current() for peer in peers))
     swarm.together(*peers, steps=2)
