@@ -36,7 +36,9 @@ def test_all_four_places_show_the_same_totals_after_kills_a_fork_and_a_rollback(
     with SteeredRun(tmp_path, hub, "--total_steps", 10**6, "--target_batch_size", 16, "--learning_rate", 0.002) as run:
         eyes = run.authority.invite("eyes", "monitor").encode()
         run.serve("--save_checkpoint_step_interval", 2, "--keep_checkpoints", 1000)
-        ada, bo, monitor = volunteer("ada"), volunteer("bo"), watch()
+        ada, bo = volunteer("ada"), volunteer("bo")
+        run.auxiliary.wait_for("Serving the run")  # which a trainer waits for, but a monitor does not
+        monitor = watch()
         run.until_counted(ada, bo)
         monitor.wait_for(r"step 2 ")
         send(signal.SIGKILL, monitor, bo, run.auxiliary)
