@@ -25,7 +25,7 @@ from tests.support.processes import until
 SHAPES = [(256, 128), (100,)]
 DELAY_SECONDS, ROUND_SECONDS, HEARTBEAT_SECONDS = 0.01, 16, 3
 ARRIVAL_SECONDS = 0.6
-CLIENT_HOSTS, SERVER_HOSTS = 3, 1
+CLIENT_HOSTS, SERVER_HOSTS = 3, 4  # reachable peers do most of the work, and would queue for one interpreter
 
 
 class Crowd:
@@ -99,7 +99,7 @@ def measure(folder, peers, rounds):
     chance = random.Random(0)
     with Network() as network, ExitStack() as cleanup:
         swarm, started = Swarm(folder, network, cleanup, peers), time.monotonic()
-        homes = [*swarm.servers, *swarm.clients]
+        homes = [home for server in swarm.servers for home in (server, *swarm.clients)]
         for number in range(peers):  # as after a public post, and as fast as one machine can start them
             swarm.add(homes[number % len(homes)])
             time.sleep(ARRIVAL_SECONDS)
@@ -114,7 +114,7 @@ def measure(folder, peers, rounds):
                 swarm.add(crowd)
             steps.append(swarm.next_step())
         after = [crowd.traffic() for crowd in swarm.clients]
-        for crowd in homes:
+        for crowd in set(homes):
             crowd.tell("pause")
         identical = any(swarm.are_identical() for _ in range(40))
     control = sum((now[0] - then[0]) - (now[1] - then[1]) for then, now in zip(before, after, strict=True))

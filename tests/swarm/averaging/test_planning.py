@@ -22,6 +22,13 @@ def test_a_small_fragment_is_shared_out_only_on_slow_links():
     assert divide(wire, 4, dict.fromkeys("abcd", 1e6)) == tuple((peer, 16) for peer in "abcd")
 
 
+def test_a_reducer_is_replaced_only_if_that_saves_more_than_finding_the_new_one_costs():
+    speeds = {"old": 2e5, "new": 4e6, "other": 2e5}
+    assert dict(divide(wire_of(2**14), 128, speeds)).keys() == {"new"}
+    assert dict(divide(wire_of(2**14), 128, speeds, incumbents=["old"])).keys() == {"old"}
+    assert dict(divide(wire_of(2**14), 128, speeds | {"old": 1e4}, incumbents=["old"])).keys() == {"new"}
+
+
 @pytest.mark.parametrize(("trainers", "spare_seconds", "bits"), [(4, 0.1, 2), (4, 5, 4), (4, 100, 8), (1, 0.1, 8)])
 def test_a_round_takes_the_most_bits_that_it_has_time_for(trainers, spare_seconds, bits):
     assert choose_bits([8, 4, 2], trainers, float, spare_seconds) == bits

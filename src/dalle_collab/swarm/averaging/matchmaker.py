@@ -38,6 +38,7 @@ class Matchmaker:
         self._promised: dict[str, int] = {}
         self._last_members: dict[str, tuple[str, ...]] = {}
         """Of the last group, by the digest of the state that it formed on."""
+        self._last_reducers: set[str] = set()
         self.lobby = Lobby(transport, roster.changed.fire)
 
     async def find_group(self, revision: int) -> Group | None:
@@ -150,7 +151,7 @@ class Matchmaker:
             ):
                 late.add(missing)
                 if plan := self._plan(tickets):
-                    self._promised = promised
+                    self._promised, self._last_reducers = promised, {peer for peer, _ in plan.reducers}
                     return plan.to_bytes()
 
     def _tickets(self) -> dict[str, Ticket]:
@@ -190,7 +191,7 @@ class Matchmaker:
         return Plan(
             trainers=tuple(trainers),
             bits=bits,
-            reducers=divide(Wire.next_for(self._replica, bits), len(members), bandwidths),
+            reducers=divide(Wire.next_for(self._replica, bits), len(members), bandwidths, self._last_reducers),
             relays=tuple(relays) if len(members) > FAN_OUT + 1 else (),
             patience=min(step_seconds / 2, 600) if self.settings.overlap or rule.is_local else 0.0,
         )

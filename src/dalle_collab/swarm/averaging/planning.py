@@ -15,6 +15,7 @@ FAN_OUT = 16
 # A further reducer costs every member a call. It is worth one for this many bytes, or to save this much sending.
 _SHARE_BYTES, _SHARE_SECONDS = 2**20, 0.1
 _LEAST_BYTES = 2**15  # below which a link's delay would pass for slowness
+_MEETING_SECONDS = 0.05  # a new reducer must be found by every member, and shake hands with each
 
 
 def precisions(rule: UpdateRule, settings: AveragingSettings) -> list[int]:
@@ -27,14 +28,23 @@ def choose_bits(choices: list[int], trainers: int, round_seconds: Callable[[int]
     return next((bits for bits in choices if trainers == 1 or round_seconds(bits) <= spare_seconds), choices[-1])
 
 
-def divide(wire: Wire, members: int, bandwidths: Mapping[str, float]) -> tuple[tuple[str, int], ...]:
-    """Share out the chunks in proportion to upload speed, among the fastest peers. Earlier peers win ties."""
+def divide(
+    wire: Wire, members: int, bandwidths: Mapping[str, float], incumbents: Collection[str] = ()
+) -> tuple[tuple[str, int], ...]:
+    """Share out the chunks in proportion to upload speed, among the peers that would be done soonest.
+    Earlier peers win ties."""
     usual = statistics.median([rate for rate in bandwidths.values() if rate] or [1e12])
     # Speeds within a factor of two are taken as equal, since that is about how well one round measures them.
     rates = {peer: usual * 4.0 ** round(math.log((rate or usual) / usual, 4)) for peer, rate in bandwidths.items()}
-    seconds_for_one = wire.size * min(members - 1, FAN_OUT) / max(rates.values())
+    sent = wire.size * min(members - 1, FAN_OUT)
+    seconds_for_one = sent / max(rates.values())
     count = max(1, wire.size // _SHARE_BYTES, min(int(seconds_for_one / _SHARE_SECONDS), wire.size // _LEAST_BYTES))
-    fastest = sorted(rates, key=lambda peer: -rates[peer])[: min(MAX_REDUCERS, count)]
+    count = min(count, len(rates), MAX_REDUCERS)
+
+    def seconds(peer: str) -> float:
+        return sent / count / rates[peer] + (0 if peer in incumbents else members * _MEETING_SECONDS)
+
+    fastest = sorted(rates, key=seconds)[:count]
     ends = np.cumsum([rates[peer] for peer in fastest])
     counts = np.diff(np.round(ends / ends[-1] * len(wire.chunks)).astype(int), prepend=0)
     return tuple((peer, int(count)) for peer, count in zip(fastest, counts, strict=True) if count)
