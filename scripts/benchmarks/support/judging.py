@@ -40,6 +40,7 @@ def real(data, folder, split="held_out", count=PICTURES):
     captions, codes = first_rows(getattr(inputs, split), count)
     pictures = load_codec(inputs.assets["codec"]).decode(codes)
     if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
         np.save(path, features()(pictures))
     return Real(captions, pictures, torch.from_numpy(np.load(path)))
 
