@@ -2,8 +2,8 @@
 
 import re
 
-from dalle_collab.launch.local import LocalSwarm
 from tests.monitor.records import logged
+from tests.support.instrumented import InstrumentedSwarm
 
 HOSTILE = "<script>alert(1)</script>"
 TINY_RUN = "--config demo --depth 1 --dim 16 --heads 1 --target_batch_size 64 --total_samples 100000000".split()  # noqa: SIM905
@@ -20,7 +20,7 @@ def test_the_page_follows_a_live_swarm(page, tmp_path, cache_dir):
             page.wait_for_timeout(100)
 
     patience = {"timeout": 120_000}
-    with LocalSwarm(tmp_path, [*TINY_RUN, "--cache_dir", cache_dir]) as swarm:
+    with InstrumentedSwarm(tmp_path, [*TINY_RUN, "--cache_dir", cache_dir], pace=0.2) as swarm:
         swarm.start_auxiliary("--evaluation_interval", 10, "--evaluation_samples", 16)
         monitor = swarm.start_monitor()
         page.goto(monitor.wait_for(r"http://127\.0\.0\.1:\d+/")[0])
