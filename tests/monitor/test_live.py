@@ -7,6 +7,7 @@ from tests.support.instrumented import InstrumentedSwarm
 
 HOSTILE = "<script>alert(1)</script>"
 TINY_RUN = "--config demo --depth 1 --dim 16 --heads 1 --target_batch_size 64 --total_samples 100000000".split()  # noqa: SIM905
+MICRO_BATCH = "--per_device_train_batch_size", 32
 POINTS = "Chart.getChart('loss')?.data.datasets.at(-1)?.data.at(-1).x ?? 0"
 
 
@@ -27,13 +28,13 @@ def test_the_page_follows_a_live_swarm(page, tmp_path, cache_dir):
         expect(page.locator("#peers")).to_contain_text("Auxiliary peer", **patience)
         expect(page.locator("#picture")).to_be_hidden()
 
-        swarm.start_trainer("Ada")
+        swarm.start_trainer("Ada", *MICRO_BATCH)
         wait_for_curve_past(0)
         wait_for_curve_past(page.evaluate(POINTS))
         expect(page.locator("#picture")).to_be_visible(**patience)
         assert page.locator("#picture").evaluate("image => image.decode().then(() => image.naturalWidth)") > 0
 
-        guest = swarm.start_trainer("guest", "--name", HOSTILE)
+        guest = swarm.start_trainer("guest", *MICRO_BATCH, "--name", HOSTILE)
         expect(page.locator("#peers")).to_contain_text(HOSTILE, **patience)
         expect(page.locator("#contributors")).to_contain_text(HOSTILE, **patience)
         swarm.stop(guest)
